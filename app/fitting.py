@@ -1,0 +1,139 @@
+"""Decides which rows each model trains on and which model scores each part, and trains through the cache."""
+
+import gc
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+
+from rankstack.cache import Builder, Cache
+from rankstack.core.files import content_digest, digest
+from rankstack.core.progress import say
+from rankstack.core.settings import Affects
+from rankstack.core.shard import Shard
+from rankstack.graph import Graph
+from rankstack.parts import TEST, Part, TrainingData
+from rankstack.recipe import about
+from rankstack.scoring import Fitted, Scoring
+from rankstack.stages.base import TRAIN, Job
+
+TRAINING = "training"
+
+
+class Fitting:
+    """Nothing runs until a folder is asked for, so the keys alone can say what a run would do."""
+
+    def __init__(self, graph: Graph, data: TrainingData, cache: Cache) -> None:
+        self.graph, self.data, self.cache = graph, data, cache
+        self.scoring = Scoring(graph, cache, self.models)
+        self._models: dict[tuple[str, int | None], Fitted] = {}
+        self._fingerprints = {name: graph.stages[name].fingerprint() for name in graph.order}
+
+    def models(self, name: str, part: Part) -> list[Fitted]:
+        """A fold is scored by the model that left it out. Failing that, scores are in-sample, for mining only."""
+        if part.name == TEST:
+            return self.final_models(name)
+        folds = self.graph.own_folds(name)
+        return [self.model(name, part.fold if part.fold in folds else folds[0])]
+
+    def fold_models(self, name: str) -> list[Fitted]:
+        return [
+            self.model(name, fold)
+            for fold in self.graph.own_folds(name)[: None if self.graph.trains_per_fold(name) else 1]
+        ]
+
+    def final_models(self, name: str) -> list[Fitted]:
+        stage, models = self.graph.stages[name], self.fold_models(name)
+        if stage.config.final == "refit":
+            return [self.model(name, None)]
+        if stage.config.final == "mean_scores" or len(models) == 1:
+            return models
+        key = digest("mean", [model.key for model in models])
+        return [self._cached(name, key, lambda result, _: stage.average([model.folder() for model in models], result))]
+
+    def model(self, name: str, fold: int | None) -> Fitted:
+        """The model that has seen nothing of `fold`. With None, it trains on every row."""
+        fold = fold if self.graph.trains_per_fold(name) else None
+        if (name, fold) not in self._models:
+            parts = self._parts(name, fold)
+            start = self._start(name, fold)
+            key = self._key(name, fold, parts, start)
+            self._models[name, fold] = self._cached(
+                name, key, lambda result, work: self._fit(name, fold, parts, start, result, work)
+            )
+        return self._models[name, fold]
+
+    def _cached(self, name: str, key: str, build: Builder) -> Fitted:
+        return Fitted(key, lambda: self.cache.get(key, name, TRAINING, build))
+
+    def _parts(self, name: str, fold: int | None) -> list[Part]:
+        stage, parts = self.graph.stages[name], []
+        for rows in stage.training_sets:
+            if rows == TRAIN and stage.fuses:
+                parts += [self.data.folds[honest] for honest in self.graph.honest_folds(name)]
+            elif rows == TRAIN:
+                parts += [part for part in self.data.folds if part.fold != fold]
+            elif rows in self.data.sets:
+                parts.append(self.data.sets[rows])
+            else:
+                maker = self.model(rows, fold)
+                parts.append(self.data.generated(rows, maker.key, maker.folder))
+        return parts
+
+    def _start(self, name: str, fold: int | None) -> Fitted | None:
+        if earlier := self.graph.start(name):
+            return self.model(earlier, fold)
+        folder = self.graph.stages[name].init_from
+        return Fitted(content_digest(Path(folder)), Path(folder).resolve) if folder else None
+
+    def _key(self, name: str, fold: int | None, parts: list[Part], start: Fitted | None) -> str:
+        stage = self.graph.stages[name]
+        read = (*stage.fit_inputs, *self.graph.fields(name))
+        rows = [
+            (
+                part.key,
+                stage.learns_labels and part.label_key,
+                [self.scoring.keys(each, part, for_training=True, with_hardware=False) for each in read],
+            )
+            for part in parts
+        ]
+        return digest(
+            stage.version,
+            stage.config.affecting(Affects.MODEL),
+            self._fingerprints[name],
+            parts and self.graph.recipe.seed,
+            rows,
+            fold is not None and self.data.folds[fold].key,
+            start and start.key,
+        )
+
+    def _fit(
+        self, name: str, fold: int | None, parts: list[Part], start: Fitted | None, result: Path, work: Path
+    ) -> None:
+        stage, recipe = self.graph.stages[name], self.graph.recipe
+        start_folder = start.folder() if start else None
+        readers = [self.scoring.reader(name, stage.fit_inputs, part, for_training=True) for part in parts]
+        size = sum(len(part.data.queries) for part in parts)
+        watched = None
+        if stage.watches_validation and (fold is not None or not self.graph.trains_per_fold(name)):
+            part = self.data.folds[self.graph.reported_folds[0] if fold is None else fold]
+            watched = self.scoring.reader(name, stage.inputs, part, for_training=True)(0)
+
+        def shards() -> Iterator[Shard]:
+            for part, read in zip(parts, readers, strict=True):
+                for shard in map(read, range(len(part.shards))):
+                    allowed = self.data.may_train(shard.data, fold)
+                    if allowed.any():
+                        yield shard if allowed.all() else shard.select(allowed)
+
+        self.scoring.release()
+        shutil.rmtree(result)  # an interrupted try may have begun to save
+        result.mkdir()
+        title = name if fold is None else f"{name}, fold {fold}"
+        if parts:
+            say(f"{title}: training on {size:,} queries")
+        with about(f"stages.{name}"):
+            stage.fit(Job(title, shards, size, watched, start_folder, recipe.seed, recipe.runtime, work), result)
+        gc.collect()
+        torch.cuda.empty_cache()

@@ -1,0 +1,167 @@
+"""The stages of a recipe, and how they depend on each other."""
+
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from rankstack import registry
+from rankstack.core.data import RankingSet, Side
+from rankstack.core.errors import UserError, unknown
+from rankstack.recipe import Recipe, about
+from rankstack.stages.base import TRAIN, Product, Stage
+
+
+class Graph:
+    def __init__(self, recipe: Recipe) -> None:
+        self.recipe = recipe
+        self.stages: dict[str, Stage[Any]] = {
+            name: registry.stage_class(config.kind)(name, config, recipe.plugin, recipe.cache)
+            for name, config in recipe.stages.items()
+        }
+        for name in self.stages:
+            with about(f"stages.{name}"):
+                self._check_references(name)
+        try:
+            TopologicalSorter({name: self.needs(name) for name in self.stages}).prepare()
+        except CycleError as error:
+            raise UserError(f"stages need each other in a cycle: {' → '.join(error.args[1])}.") from None
+        if recipe.until:
+            self._check_makes(recipe.until, "scores")
+        self.order = _upstream([recipe.until] if recipe.until else self.stages, self.needs)
+        if not self.rankers:
+            raise UserError("no stage of this recipe makes scores.")
+        if recipe.submit and not recipe.until:
+            self._check_makes(recipe.submit, "scores")
+        for name in self.order:
+            with about(f"stages.{name}"):
+                self._check_folds(name)
+        if not self.reported_folds:
+            raise UserError("the stages have no fold in common to validate on. Give each the split's fold 0.")
+
+    @property
+    def rankers(self) -> list[str]:
+        return [name for name in self.order if self.stages[name].makes == "scores"]
+
+    @property
+    def last(self) -> str:
+        return self.recipe.until or self.recipe.submit or self.rankers[-1]
+
+    def fields(self, name: str) -> list[str]:
+        """The stages whose text this stage's templates read."""
+        read = [slot.field for template, _ in self.stages[name].templates() for slot in template.slots]
+        return [field for field in dict.fromkeys(read) if field in self._making("a field")]
+
+    def start(self, name: str) -> str | None:
+        """The stage whose model this one starts from."""
+        start = self.stages[name].init_from
+        return start if start in self.stages else None
+
+    def needs(self, name: str) -> list[str]:
+        stage = self.stages[name]
+        made_rows = [each for each in stage.training_sets if each in self.stages]
+        return [*stage.inputs, *stage.fit_inputs, *self.fields(name), *made_rows, *filter(None, [self.start(name)])]
+
+    def cascade(self, name: str) -> list[str]:
+        """The stages that run, in order, to give this stage's scores for new data."""
+        return _upstream([name], lambda each: [*self.stages[each].inputs, *self.fields(each)])
+
+    def trains_per_fold(self, name: str) -> bool:
+        """Whether real labels reach its model, which must then leave out the fold that it validates."""
+        stage, start = self.stages[name], self.start(name)
+        if start and self.trains_per_fold(start):
+            return True
+        return stage.learns_labels and not stage.fuses and any(map(self._varies_by_fold, stage.training_sets))
+
+    def own_folds(self, name: str) -> list[int]:
+        split = self.recipe.split
+        default = split.default_folds if self.trains_per_fold(name) else range(split.folds)
+        return sorted(set(self.stages[name].config.folds or default))
+
+    def honest_folds(self, name: str) -> list[int]:
+        """The folds whose scores from this stage come from nothing that trained on their labels."""
+        return sorted(set.intersection(*(set(self.own_folds(each)) for each in self.cascade(name))))
+
+    @cached_property
+    def reported_folds(self) -> list[int]:
+        """All stages are validated on the same rows, so that their metrics compare."""
+        return sorted(set(self.recipe.split.default_folds).intersection(*map(self.honest_folds, self.rankers)))
+
+    def check_data(self, data: RankingSet, folds: pd.Series) -> None:
+        self.check_templates(data)
+        for name in self.order:
+            with about(f"stages.{name}"):
+                self.stages[name].check(data, folds)
+
+    def check_templates(self, data: RankingSet) -> None:
+        made = {name: self.stages[name].config.side for name in self._making("a field")}
+        sides: tuple[Side, ...] = ("query", "item")
+        fields = {side: [*data.fields(side), *(name for name in made if made[name] == side)] for side in sides}
+        for name in self.order:
+            with about(f"stages.{name}"):
+                if name in made and fields[made[name]].count(name) > 1:
+                    raise UserError("the task has a field of this name. Rename the stage.")
+                for template, readable in self.stages[name].templates():
+                    template.check({side: fields[side] for side in readable}, data.ordered)
+
+    def _making(self, product: Product) -> list[str]:
+        return [name for name, stage in self.stages.items() if stage.makes == product]
+
+    def _varies_by_fold(self, training_set: str) -> bool:
+        if training_set in self.recipe.sets:
+            return self.recipe.sets[training_set].source is not None
+        return training_set == TRAIN or self.trains_per_fold(training_set)
+
+    def _check_makes(self, name: str, product: Product) -> None:
+        if name not in self.stages:
+            raise unknown("stage", name, self._making(product))
+        if self.stages[name].makes != product:
+            raise UserError(f"the stage '{name}' makes {self.stages[name].makes}, not {product}.")
+
+    def _check_references(self, name: str) -> None:
+        stage = self.stages[name]
+        for other in (*stage.inputs, *stage.fit_inputs):
+            self._check_makes(other, "scores")
+        for other in stage.vector_inputs:
+            if not getattr(self.stages[other].config, "keep_vectors", False):
+                raise UserError(f"it reads the vectors of '{other}', which must be a two_tower with keep_vectors=true.")
+        for rows in stage.training_sets:
+            if rows not in (sets := [TRAIN, *self.recipe.sets, *self._making("rows")]):
+                raise unknown("training set", rows, sets)
+        if start := self.start(name):
+            ours, theirs = stage.backbone, self.stages[start].backbone
+            if not (ours and theirs and ours.model == theirs.model):
+                raise UserError(f"it starts from '{start}', so both need the same backbone.model.")
+        elif stage.init_from and not any(Path(stage.init_from).glob("*config.json")):
+            raise UserError(
+                f"init_from is no folder with a model, and an {unknown('stage', stage.init_from, self.stages)}"
+            )
+
+    def _check_folds(self, name: str) -> None:
+        stage, folds = self.stages[name], self.own_folds(name)
+        if folds[-1] >= self.recipe.split.folds:
+            raise UserError(f"folds are numbered from 0 to {self.recipe.split.folds - 1}.")
+        if not (self.trains_per_fold(name) and len(folds) > 1):
+            return
+        if stage.config.final == "mean_adapters" and not stage.can_average:
+            raise UserError("this kind of stage has no weights to average. Use final=mean_scores or refit.")
+        if stage.config.final == "mean_scores" and getattr(stage.config, "keep_vectors", False):
+            raise UserError("keep_vectors needs one final model. Use final=mean_adapters or refit.")
+
+
+def _upstream(names: Iterable[str], needs: Callable[[str], list[str]]) -> list[str]:
+    """These stages and all that they need: each after its needs, and otherwise in the order given."""
+    order: list[str] = []
+
+    def visit(name: str) -> None:
+        if name not in order:
+            for needed in needs(name):
+                visit(needed)
+            order.append(name)
+
+    for name in names:
+        visit(name)
+    return order

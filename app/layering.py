@@ -1,0 +1,130 @@
+"""Merges YAML files and overrides into one mapping: profile, then parent recipes, the recipe, overrides."""
+
+import io
+import os
+import re
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from rankstack.core.errors import UserError, unknown
+from rankstack.core.files import read_text
+
+BUNDLED = Path(str(files("rankstack.configs")))
+PATH_KEYS = ("data", "output", "cache", "extra")
+MAX_CONFIG_BYTES = 2**20
+
+Values = dict[str, Any]
+
+
+def bundled_names() -> list[str]:
+    return sorted(path.relative_to(BUNDLED).with_suffix("").as_posix() for path in BUNDLED.rglob("*.yaml"))
+
+
+def locate(name: str | Path, beside: Path = Path(), shelf: str = "") -> Path:
+    """A YAML file by its path from `beside`, or a bundled one by its name on a `shelf` such as `profiles/`."""
+    if (path := beside / Path(name).expanduser()).is_file():
+        return path
+    if path.suffix in (".yaml", ".yml"):
+        raise UserError(f"{path}: no such file.")
+    if f"{shelf}{name}" in (names := bundled_names()):
+        return BUNDLED / f"{shelf}{name}.yaml"
+    if shelf:
+        raise unknown("profile", str(name), (each.removeprefix(shelf) for each in names if each.startswith(shelf)))
+    raise unknown("recipe", str(name), (each for each in names if not each.startswith("profiles/")))
+
+
+def read_yaml(path: Path) -> Values:
+    try:
+        values = OmegaConf.to_container(OmegaConf.load(io.StringIO(read_text(path, MAX_CONFIG_BYTES))))
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise UserError(f"{path}, line {line}: broken YAML ({error.problem}).") from None
+    except (yaml.YAMLError, OmegaConfBaseException, OSError) as error:
+        raise UserError(f"{path}: {_summary(error)}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path}: expected a mapping of settings.")
+    return {str(key): value for key, value in values.items()}
+
+
+def read_recipe(name: str | Path, beside: Path = Path(), children: tuple[Path, ...] = ()) -> Values:
+    """A recipe merged onto the recipes that it `extends`."""
+    path = locate(name, beside).resolve()
+    if path in children:
+        raise UserError(f"recipes extend each other in a cycle: {' → '.join(each.name for each in (*children, path))}.")
+    values = _spelt_out(read_yaml(path))
+    parent = values.pop("extends", None)
+    return merged(read_recipe(str(parent), path.parent, (*children, path)), values) if parent else values
+
+
+def read_overrides(overrides: Sequence[str], settings: Mapping[str, Any]) -> Values:
+    """From `key=value` strings as on the command line, and from Python values, whose text is never interpolated."""
+    layers = []
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not (key and equals):
+            raise UserError(f"expected key=value, not '{override}'.")
+        try:
+            parsed = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
+        except (yaml.YAMLError, OmegaConfBaseException):
+            if key not in PATH_KEYS:
+                raise UserError(f"{key}: {text!r} is not valid YAML. Quote it, as in '{key}=\"…\"'.") from None
+        layers.append(_nested(key, escaped(text) if key in PATH_KEYS else parsed))  # a folder may be called 007
+    return merged(*layers, *(_nested(key, escaped(value)) for key, value in settings.items()))
+
+
+def combine(recipe: Values, overrides: Values) -> Values:
+    """Put the profile under the recipe and the overrides over it, then resolve interpolations."""
+    for name in overrides.get("vars") or {}:
+        if name not in (recipe.get("vars") or {}):
+            raise unknown("variable", name, recipe.get("vars") or {})
+    profile = (recipe | overrides).get("profile")
+    base = read_yaml(locate(str(profile), shelf="profiles/")) if profile else {}
+    try:
+        values: Any = OmegaConf.to_container(
+            OmegaConf.create(merged(base, recipe, overrides)), resolve=True, throw_on_missing=True
+        )
+    except OmegaConfBaseException as error:
+        raise UserError(f"{error.full_key}: {_summary(error)}") from None
+    return dict(values)
+
+
+def merged(*layers: Values) -> Values:
+    """Mappings merge key by key. Anything else, `null` and lists included, replaces what was there."""
+    result: Values = {}
+    for layer in layers:
+        for key, value in layer.items():
+            both = isinstance(value, dict) and isinstance(result.get(key), dict)
+            result[key] = merged(result[key], value) if both else value
+    return result
+
+
+def escaped(value: Any) -> Any:
+    """Plain values in the form that OmegaConf reads back unchanged."""
+    if isinstance(value, Mapping):
+        return {key: escaped(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(escaped, value))
+    if isinstance(value, str | os.PathLike):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(value))
+    return value
+
+
+def _nested(key: str, value: Any) -> Values:
+    for step in reversed(key.split(".")):
+        value = {step: value}
+    return _spelt_out(value)
+
+
+def _spelt_out(values: Values) -> Values:
+    """`task: eedi` is short for `task: {name: eedi}`."""
+    return values | {"task": {"name": values["task"]}} if isinstance(values.get("task"), str) else values
+
+
+def _summary(error: Exception) -> str:
+    return str(error).partition("\n")[0]

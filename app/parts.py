@@ -1,0 +1,111 @@
+"""The data of a run, in the parts that are scored and cached one by one: folds, external sets and the test."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+from rankstack import external
+from rankstack.core.arrays import Array
+from rankstack.core.data import RankingSet, table_digest
+from rankstack.core.errors import UserError
+from rankstack.core.files import digest
+from rankstack.graph import Graph
+from rankstack.recipe import about
+from rankstack.trainers.folds import assign_folds, first_groups
+
+TEST = "test"
+KEYS_A_SET = 2**26  # sets that train together need keys that don't clash
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    name: str
+    key: str  # names all but its labels
+    label_key: str
+    load: Callable[[], RankingSet]
+    fold: int | None = None
+
+    @classmethod
+    def of(cls, name: str, data: RankingSet, fold: int | None = None) -> Self:
+        return cls(name, digest(data.digest, fold), table_digest(data.labels), lambda: data, fold)
+
+    @cached_property
+    def data(self) -> RankingSet:
+        return self.load()
+
+    @cached_property
+    def shards(self) -> list[RankingSet]:
+        return self.data.shards()
+
+
+class TrainingData:
+    def __init__(self, graph: Graph) -> None:
+        self.recipe = recipe = graph.recipe
+        self.extra = recipe.extra or Path()
+        self.item_text = {}
+        for field, config in recipe.item_text.items():
+            with about(f"item_text.{field}"):
+                self.item_text[field] = external.read_item_text(config, self.extra)
+        everything = external.with_item_text(recipe.plugin.read_train(recipe.data_path), self.item_text)
+        for field, texts in self.item_text.items():
+            if not texts.index.isin(everything.items["id"]).any():
+                raise UserError(f"item_text.{field}: none of the file's ids is an item's. Check its id column.")
+
+        train = everything.labelled()
+        if recipe.limit:
+            train = train.select(first_groups(train.queries["group"], recipe.limit))
+        folds = pd.Series(assign_folds(train.queries["group"], recipe.split.folds), train.queries.index)
+        graph.check_data(everything, folds)
+        self.folds = [Part.of(f"fold {n}", train.select(folds == n), n) for n in range(recipe.split.folds)]
+
+        used = {name for stage in graph.order for name in graph.stages[stage].training_sets}
+        self._offsets = {name: KEYS_A_SET * (1 + nth) for nth, name in enumerate(sorted(used))}
+        self._source_folds = _folds_by_id(everything, folds) if any(map(self._has_sources, used)) else pd.Series()
+        self.sets = {}
+        for name in used & recipe.sets.keys():
+            with about(f"sets.{name}"):
+                rows = external.read_set(name, recipe.sets[name], self.extra, recipe.plugin, self.folds[0].data)
+                self.sets[name] = Part.of(name, self._beside(name, external.with_item_text(rows, self.item_text)))
+                self.may_train(self.sets[name].data, 0)
+
+    def read_test(self) -> Part:
+        return Part.of(
+            TEST, external.with_item_text(self.recipe.plugin.read_test(self.recipe.data_path), self.item_text)
+        )
+
+    def generated(self, name: str, key: str, folder: Callable[[], Path]) -> Part:
+        """The rows that a stage makes, which need not exist yet."""
+
+        def load() -> RankingSet:
+            rows = pd.read_parquet(folder() / "rows.parquet")
+            return self._beside(name, external.as_training_set(name, rows, self.folds[0].data))
+
+        return Part(name, digest(key, self._offsets[name]), key, load)
+
+    def may_train(self, data: RankingSet, fold: int | None) -> Array:
+        """A mask of the rows that were not made from any query of `fold`."""
+        if fold is None or "sources" not in data.queries:
+            return np.ones(len(data.queries), bool)
+        sources = data.queries["sources"].str.split().explode().dropna()
+        if len(strangers := sources[~sources.isin(self._source_folds.index)]):
+            raise UserError(f"the source {strangers.iloc[0]!r} is no training query or group of siblings.")
+        return np.asarray(~data.queries.index.isin(sources.index[sources.map(self._source_folds) == fold]))
+
+    def _has_sources(self, name: str) -> bool:
+        return self.recipe.sets[name].source is not None if name in self.recipe.sets else name in self.recipe.stages
+
+    def _beside(self, name: str, data: RankingSet) -> RankingSet:
+        return data.shifted(self._offsets[name], self.folds[0].data)
+
+
+def _folds_by_id(data: RankingSet, folds: pd.Series) -> pd.Series:
+    """The fold of every query and group of siblings, labelled or not. NaN where its group has none."""
+    queries = data.queries
+    fold = queries["group"].map(folds.groupby(queries["group"]).first())
+    by_id = pd.concat([fold.set_axis(queries["id"]), fold.set_axis(queries["siblings_id"])])
+    return by_id[~by_id.index.duplicated()]

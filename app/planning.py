@@ -1,0 +1,78 @@
+"""`plan`: check a recipe and say what a run would do, without loading weights."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from rankstack import display
+from rankstack.cache import Cache
+from rankstack.core.errors import UserError
+from rankstack.external import with_item_text
+from rankstack.fitting import Fitting
+from rankstack.graph import Graph
+from rankstack.parts import TrainingData
+from rankstack.readiness import pin_models
+from rankstack.recipe import SAMPLE, Recipe
+
+
+@dataclass(frozen=True)
+class Plan:
+    stages: list[dict[str, Any]]
+    lacking: list[str]  # what this machine still needs before the recipe can run on it
+
+    def __str__(self) -> str:
+        notes = "".join(f"\n- {note}" for note in self.lacking)
+        return f"{display.table(self.stages)}\n\nThe recipe is valid." + (notes and f" To run it here:{notes}")
+
+
+def plan(recipe: str | Path, *overrides: str, **settings: Any) -> Plan:
+    """A mistake in the recipe or its data is an error. What only this machine lacks is listed."""
+    graph, problems = pin_models(Graph(Recipe.load(recipe, overrides, settings)))
+    loaded = graph.recipe
+    lacking = list(map(str, problems))
+    try:
+        loaded.runtime.torch_device()
+    except UserError as problem:
+        lacking.append(str(problem))
+    files = [
+        (loaded.extra or Path()) / each.path.expanduser()
+        for each in (*loaded.sets.values(), *loaded.item_text.values())
+    ]
+    absent = [f"provide {path}; extra=DIR says where such files are." for path in files if not path.exists()]
+
+    fitting = None
+    if loaded.data and not absent:
+        fitting = Fitting(graph, TrainingData(graph), Cache(loaded.cache))
+    else:
+        _check_fields_alone(graph)
+    lacking += absent + ([] if loaded.data else ["say where the data is, with data=DIR."])
+    return Plan([_describe(graph, name, fitting) for name in graph.order], lacking)
+
+
+def _check_fields_alone(graph: Graph) -> None:
+    """Without all of the data, the task's sample can still show a template to be wrong."""
+    recipe = graph.recipe
+    if recipe.data or recipe.plugin.sample:
+        data = recipe.plugin.read_train(recipe.model_copy(update={"data": recipe.data or Path(SAMPLE)}).data_path)
+        graph.check_templates(with_item_text(data, {field: pd.Series() for field in recipe.item_text}))
+
+
+def _describe(graph: Graph, name: str, fitting: Fitting | None) -> dict[str, Any]:
+    stage = graph.stages[name]
+    row = {
+        "stage": name,
+        "kind": stage.config.kind,
+        "model": stage.backbone and stage.backbone.model,
+        "needs": ", ".join(dict.fromkeys(graph.needs(name))),
+        "trains on": ", ".join(stage.training_sets),
+        "folds": ", ".join(map(str, graph.own_folds(name))) if graph.trains_per_fold(name) else "",
+    }
+    if fitting:
+        models = [model.key for model in fitting.fold_models(name)]
+        folds = [fitting.data.folds[fold] for fold in graph.reported_folds] if stage.makes == "scores" else []
+        scores = [key for part in folds for key in fitting.scoring.keys(name, part, for_training=False)]
+        for column, keys in (("models cached", models), ("scores cached", scores)):
+            row[column] = f"{sum(map(fitting.cache.has, keys))}/{len(keys)}" if keys else ""
+    return row

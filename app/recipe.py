@@ -1,0 +1,134 @@
+"""A recipe: a task, its data, a split, a runtime and named stages, all checked against their types."""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+import platformdirs
+from pydantic import AfterValidator, Field, PositiveInt, SerializeAsAny
+
+from rankstack import layering, registry
+from rankstack.backbones.runtime import Runtime
+from rankstack.core.errors import UserError, unknown
+from rankstack.core.settings import Location, Settings, Share, parse
+from rankstack.core.task import Task
+from rankstack.external import ExternalSet, ItemText
+from rankstack.stages.base import TRAIN, StageConfig
+from rankstack.trainers.folds import Split
+
+SAMPLE = "sample"
+NAME = re.compile(r"[A-Za-z]\w*", re.ASCII)
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("RANKSTACK_CACHE") or platformdirs.user_cache_dir("rankstack")).absolute()
+
+
+def _data_location(path: Path) -> Path:
+    return path if path == Path(SAMPLE) else path.expanduser().absolute()
+
+
+class Recipe(Settings):
+    task: dict[str, Any]
+    """The task's `name`, and its own settings. `task: eedi` is short for `task: {name: eedi}`."""
+    data: Annotated[Path, AfterValidator(_data_location)] | None = None
+    """The task's data folder, as downloaded. `sample` is the task's bundled sample."""
+    output: Location | None = None
+    """The run's folder; `runs/<recipe>` if not set."""
+    cache: Location = Field(default_factory=default_cache)
+    """Where models and scores are kept between runs; `$RANKSTACK_CACHE` or the user's cache folder if not set."""
+    extra: Location | None = None
+    """The folder that relative paths in `sets` and `item_text` start from."""
+    profile: str | None = None
+    """`cpu`, `gpu`, `kaggle-t4` or a YAML file: defaults for `runtime`."""
+    runtime: Runtime = Runtime()
+    seed: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    split: Split = Split()
+    limit: PositiveInt | None = None
+    """Train on this many groups only, for a trial."""
+    until: str | None = None
+    """Run only this stage and those that it needs."""
+    submit: str | None = None
+    """The stage to submit. If not set, the one that validates best among the last and those that feed it."""
+    unseen_share: Share | None = None
+    """Also report the metric reweighted to this share of unseen labels."""
+    vars: dict[str, Any] = Field(default_factory=dict)
+    """Values to use elsewhere as `${vars.name}`."""
+    sets: dict[str, ExternalSet] = Field(default_factory=dict)
+    """External training sets, by name."""
+    item_text: dict[str, ItemText] = Field(default_factory=dict)
+    """More item fields, by name."""
+    stages: Annotated[dict[str, SerializeAsAny[StageConfig]], Field(min_length=1)]
+    """By name. `null` removes an inherited stage."""
+
+    @classmethod
+    def load(cls, source: str | Path, overrides: Sequence[str] = (), settings: Mapping[str, Any] | None = None) -> Self:
+        return cls.layered(layering.read_recipe(source), layering.read_overrides(overrides, settings or {}))
+
+    @classmethod
+    def layered(cls, base: layering.Values, overrides: layering.Values) -> Self:
+        values = layering.combine(base, overrides)
+        for key in values.keys() - cls.model_fields.keys():
+            raise unknown("setting", key, [*cls.model_fields, "extends"])
+        task = _task(values.get("task"))
+        values["task"] = {"name": values["task"]["name"], **task.config.model_dump(mode="json")}
+        for section in ("sets", "item_text", "stages"):
+            if isinstance(values.get(section), dict):
+                values[section] = {str(name): each for name, each in values[section].items() if each is not None}
+        if isinstance(stages := values.get("stages"), dict):
+            values["stages"] = {name: _stage(name, stages, task) for name in stages}
+        recipe = parse(cls, values)
+        names = [*recipe.stages, *recipe.sets, *recipe.item_text]
+        for name in names:
+            if not NAME.fullmatch(name) or name == TRAIN or names.count(name) > 1:
+                raise UserError(f"'{name}': stages, sets and fields need distinct names of letters, digits and _.")
+        return recipe
+
+    @cached_property
+    def plugin(self) -> Task[Any]:
+        return _task(self.task)
+
+    @property
+    def data_path(self) -> Path:
+        if self.data is None:
+            raise UserError("say where the data is, with data=DIR.")
+        path = self.plugin.sample if self.data == Path(SAMPLE) else self.data
+        if path is None or not path.exists():
+            raise UserError(f"data: {self.data} doesn't exist.")
+        return path
+
+    def values(self) -> layering.Values:
+        """Everything resolved, as plain values. The variables have done their work, and are left out."""
+        return self.model_dump(mode="json", exclude={"vars"})
+
+
+@contextmanager
+def about(subject: str) -> Iterator[None]:
+    """Say which part of the recipe an error concerns."""
+    try:
+        yield
+    except UserError as error:
+        if not str(error).startswith(subject):
+            error.args = (f"{subject}: {error}",)
+        raise
+
+
+def _task(values: object) -> Task[Any]:
+    if not isinstance(values, dict) or "name" not in values:
+        raise UserError(f"task is required. Choose from: {', '.join(sorted(registry.names('tasks')))}.")
+    plugin = registry.task_class(str(values["name"]))
+    return plugin(parse(plugin.Config, {key: value for key, value in values.items() if key != "name"}, "task."))
+
+
+def _stage(name: str, stages: Mapping[str, Any], task: Task[Any]) -> StageConfig:
+    complete = [other for other, values in stages.items() if isinstance(values, dict) and "kind" in values]
+    if name not in complete:
+        raise UserError(f"stages.{name} has no kind, so it is an {unknown('stage', name, complete)}")
+    with about(f"stages.{name}"):
+        schema = registry.stage_class(str(stages[name]["kind"])).Config
+    wording = {key: text for key, text in task.wording.items() if key in schema.model_fields}
+    return parse(schema, wording | stages[name], f"stages.{name}.")

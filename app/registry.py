@@ -1,0 +1,36 @@
+"""Finds tasks and stage kinds by name: the bundled ones, and outside plugins by their entry points."""
+
+import inspect
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import Any
+
+from rankstack.core.errors import unknown
+from rankstack.core.files import content_digest
+from rankstack.core.task import Task
+from rankstack.heads.base import Head
+from rankstack.stages.base import Stage
+from rankstack.stages.neural import stage_for
+
+
+def names(group: str) -> dict[str, EntryPoint]:
+    return {point.name: point for point in entry_points(group=f"rankstack.{group}")}
+
+
+def task_class(name: str) -> type[Task[Any]]:
+    if name not in (tasks := names("tasks")):
+        raise unknown("task", name, tasks)
+    found: type[Task[Any]] = tasks[name].load()
+    return found
+
+
+@cache
+def stage_class(kind: str) -> type[Stage[Any]]:
+    if kind not in (kinds := names("heads") | names("stages")):
+        raise unknown("stage kind", kind, kinds)
+    found = kinds[kind].load()
+    stage: type[Stage[Any]] = stage_for(found) if issubclass(found, Head) else found
+    if not found.__module__.startswith("rankstack."):  # an outsider can't be relied on to raise its version
+        stage.version = content_digest(Path(inspect.getfile(found)))
+    return stage

@@ -1,0 +1,30 @@
+"""Turns a stage's scores into the files that people read: the submission, and score tables with ids."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from rankstack.core.data import RankingSet
+from rankstack.core.files import replacing
+from rankstack.core.scores import Scores
+from rankstack.core.task import Task
+
+
+def write_submission(
+    task: Task[Any], scored: Iterable[tuple[RankingSet, Scores]], source: Path, path: Path
+) -> pd.DataFrame:
+    rows = pd.concat(task.decode(data, scores) for data, scores in scored)
+    rows = rows.sort_index(kind="stable").reset_index(drop=True)
+    with replacing(path) as temporary:
+        task.write(rows, source, temporary, path.name)
+    return rows
+
+
+def with_ids(data: RankingSet, scores: Scores) -> pd.DataFrame:
+    """The pairs under the task's own ids, each with its query's outputs. The `import` stage reads this."""
+    pairs = scores.pairs
+    ids = {f"{side}_id": data.table(side)["id"].array.take(data.rows(side, pairs[side])) for side in ("query", "item")}
+    table = pd.DataFrame(ids).assign(rank=scores.ranks.astype("int32"))
+    return table.join(pairs.join(scores.outputs, on="query").drop(columns=["query", "item"]))

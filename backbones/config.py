@@ -1,0 +1,102 @@
+"""Which pretrained model a stage uses, and how it is tuned."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import PositiveFloat, PositiveInt, model_validator
+
+from rankstack.core.errors import UserError, require_extra
+from rankstack.core.files import content_digest
+from rankstack.core.settings import Affects, Settings, Share
+
+
+class Lora(Settings):
+    rank: PositiveInt = 16
+    alpha: PositiveFloat | None = None
+    """Twice the rank if not set."""
+    dropout: Share = 0.0
+    targets: list[str] | None = None
+    """Names of the layers to adapt. All linear projections if not set."""
+
+
+class BackboneConfig(Settings):
+    model: Annotated[str, Affects.NOTHING]
+    """A Hugging Face name or a local folder. AWQ and GPTQ checkpoints load as they are."""
+    revision: Annotated[str | None, Affects.NOTHING] = None
+    """A branch, tag or commit on the hub. A saved run records the commit."""
+    max_tokens: PositiveInt | None = None
+    """The longest input; the model's own limit if not set. Fields shrink to fit, and wording never does."""
+    dropout: Share | None = 0.0
+    """`null` keeps the checkpoint's. None at all is faster, and as good over a few epochs."""
+    lora: Lora | None = None
+    """Train an adapter in place of all weights."""
+    quantize: Literal["nf4"] | None = None
+    """Load the weights in 4 bits through bitsandbytes. With `lora`, this is QLoRA."""
+    gradient_checkpointing: Annotated[bool, Affects.NOTHING] = False
+    """Recompute activations in the backward pass: a third more time, far less memory."""
+    engine: Annotated[Literal["transformers", "vllm"], Affects.NOTHING] = "transformers"
+    """What scores and generates. vLLM serves causal models only, and never trains."""
+    vllm: Annotated[dict[str, Any], Affects.NOTHING] = {}  # noqa: RUF012 - pydantic copies defaults
+    """Arguments for `vllm.LLM`, such as `tensor_parallel_size`."""
+    trust_remote_code: Annotated[bool, Affects.NOTHING] = False
+    """Run Python code that comes with the model. A saved run never turns this on by itself."""
+
+    @model_validator(mode="after")
+    def _vllm_runs_no_code_unasked(self) -> Self:
+        if unknown := self.vllm.keys() - VLLM_ARGUMENTS:
+            raise ValueError(f"vllm takes {', '.join(sorted(VLLM_ARGUMENTS))}; not {', '.join(sorted(unknown))}.")
+        return self
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.model).is_dir()
+
+    def fingerprint(self) -> str:
+        """Names the weights: a folder's content or a hub commit."""
+        return content_digest(Path(self.model)) if self.is_local else f"{self.model}@{self.revision}"
+
+    def check_extras(self) -> None:
+        if self.quantize:
+            require_extra("bitsandbytes", "bitsandbytes", "backbone.quantize")
+        if self.engine == "vllm":
+            require_extra("vllm", "vllm", "backbone.engine=vllm")
+
+    def pinned(self) -> Self:
+        """These settings with an absolute path or an exact commit. Fetches only the model's config."""
+        if self.is_local and (Path(self.model) / "config.json").is_file():
+            return self.model_copy(update={"model": str(Path(self.model).resolve())})
+        if config_file := model_file(self.model, self.revision, "config.json"):
+            return self.model_copy(update={"revision": config_file.parent.name})
+        raise UserError(
+            f"the model '{self.model}' is neither a folder with a config.json nor a model that could be fetched "
+            "from Hugging Face. Check its name, your connection, and your login if the model is gated."
+        )
+
+
+# Others, such as worker_cls, name code to import, which a stranger's run must not be able to do.
+VLLM_ARGUMENTS = {
+    "attention_backend",
+    "cpu_offload_gb",
+    "disable_custom_all_reduce",
+    "enforce_eager",
+    "gpu_memory_utilization",
+    "kv_cache_dtype",
+    "max_model_len",
+    "max_num_batched_tokens",
+    "max_num_seqs",
+    "pipeline_parallel_size",
+    "quantization",
+    "tensor_parallel_size",
+}
+
+
+def model_file(model: str, revision: str | None, name: str) -> Path | None:
+    """One file of a local or hub model, or None if it can't be had."""
+    from huggingface_hub import errors, hf_hub_download
+
+    if Path(model).is_dir():
+        return path if (path := Path(model) / name).is_file() else None
+    try:
+        return Path(hf_hub_download(model, name, revision=revision))
+    except (errors.HfHubHTTPError, errors.EntryNotFoundError, errors.HFValidationError):
+        return None

@@ -1,0 +1,136 @@
+"""Causal language models: the state or the answer's logits after each prompt, and generated text."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rankstack.backbones.batching import by_length, in_original_order, pad
+from rankstack.backbones.checkpoint import Checkpoint, quietly
+from rankstack.backbones.packing import can_pack, pack, tree_mask
+from rankstack.backbones.runtime import Runtime
+from rankstack.backbones.tokenizer import Tokenizer, Tokens
+from rankstack.backbones.transformer import Transformer
+from rankstack.core.arrays import Array
+from rankstack.core.errors import UserError
+
+Output = Literal["states", "tokens"]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    max_tokens: int
+    temperature: float = 0.0
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str
+    complete: bool  # False where it was cut off
+
+
+class Engine(Protocol):
+    """What both engines, transformers and vLLM, can do with a causal model."""
+
+    tokenizer: Tokenizer
+
+    def final_states(self, sequences: Sequence[Tokens]) -> Tensor: ...
+
+    def token_logits(self, sequences: Sequence[Tokens], token_ids: list[int]) -> Tensor:
+        """Of each given token coming next, up to a constant for each sequence."""
+
+    def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Reply]: ...
+
+    def save(self, folder: Path) -> None: ...
+
+
+def load_engine(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, output: Output, runtime: Runtime, trainable: bool
+) -> Engine:
+    if not checkpoint.is_causal:
+        raise UserError(f"this stage needs a causal language model, which '{checkpoint.config.model}' is not.")
+    if checkpoint.config.engine == "vllm" and not trainable:
+        from rankstack.backbones.vllm_engine import VllmEngine
+
+        return VllmEngine(checkpoint, tokenizer, output, runtime)
+    auto_class = "AutoModel" if output == "states" else "AutoModelForCausalLM"
+    decoder = Decoder(checkpoint, tokenizer, auto_class, runtime, trainable)
+    if decoder.untrained:
+        raise UserError(f"'{checkpoint.base[0]}' lacks weights that this stage needs: {min(decoder.untrained)}.")
+    return decoder
+
+
+class Decoder(Transformer):
+    def final_states(self, sequences: Sequence[Tokens]) -> Tensor:
+        architecture = self.checkpoint.architecture
+        if not can_pack(architecture, max(len(each.ids) for each in sequences)):
+            return self.run(sequences, _last_state, self.model.base_model)
+        rows = pack([each.ids for each in sequences], self.batch_tokens, architecture.hidden_size)
+
+        def forward(group: Array) -> Tensor:
+            batch = [rows[index] for index in group]
+            inputs = {"input_ids": pad([row.ids for row in batch], self.tokenizer.pad_id, self.device)}
+            # Rows of one sequence each need no mask, and the causal kernel skips half of the attention.
+            if self.device.type != "cpu" or any(len(row.members) > 1 for row in batch):
+                inputs["position_ids"] = pad([row.positions for row in batch], 0, self.device)
+                ends = pad([row.subtree_ends for row in batch], 0, self.device)
+                inputs["attention_mask"] = tree_mask(ends, self.runtime.dtype)
+            with self.runtime.autocast():
+                states: Tensor = self.model.base_model(**inputs, use_cache=False).last_hidden_state
+            picked = np.concatenate([row.last_tokens + line * states.shape[1] for line, row in enumerate(batch)])
+            return states.flatten(0, 1).index_select(0, torch.from_numpy(picked).to(states.device)).float()
+
+        groups, results = self.in_micro_batches([len(row.ids) for row in rows], forward)
+        return in_original_order(results, [rows[index].members for group in groups for index in group])
+
+    def token_logits(self, sequences: Sequence[Tokens], token_ids: list[int]) -> Tensor:
+        return self.project(self.final_states(sequences), token_ids)
+
+    def project(self, states: Tensor, token_ids: list[int] | None = None) -> Tensor:
+        """Logits of the whole vocabulary, or in float32 of just the given tokens' rows."""
+        head = self.model.get_output_embeddings()
+        states = states.to(head.weight.device)
+        if token_ids is None:
+            with self.runtime.autocast():
+                logits: Tensor = head(states).float()
+        else:
+            bias = None if head.bias is None else head.bias[token_ids].float()
+            logits = torch.nn.functional.linear(states, head.weight[token_ids].float(), bias)
+        cap = getattr(self.checkpoint.architecture, "final_logit_softcapping", None)
+        return (torch.tanh(logits / cap) * cap if cap else logits).to(self.device)
+
+    @torch.no_grad()
+    def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Reply]:
+        stops = np.hstack([self.model.generation_config.eos_token_id or [], self.tokenizer.pretrained.eos_token_id])
+        random = {"temperature": sampling.temperature, "top_k": 0, "top_p": 1.0} if sampling.temperature else {}
+        torch.manual_seed(sampling.seed)
+        replies = {}
+        # Generation holds only keys and values for each token, so many more tokens fit.
+        for group in by_length([len(each.ids) + sampling.max_tokens for each in prompts], 8 * self.batch_tokens):
+            backwards = [prompts[index].ids[::-1] for index in group]
+            with self.runtime.autocast(), quietly():
+                generated = self.model.generate(
+                    input_ids=pad(backwards, self.tokenizer.pad_id, self.device).flip(1),
+                    attention_mask=pad([[1] * len(ids) for ids in backwards], 0, self.device).flip(1),
+                    max_new_tokens=sampling.max_tokens,
+                    do_sample=bool(random),
+                    repetition_penalty=1.0,
+                    eos_token_id=stops.astype(int).tolist(),
+                    pad_token_id=self.tokenizer.pad_id,
+                    use_cache=True,
+                    **random,
+                )
+            for index, ids in zip(group, generated[:, max(map(len, backwards)) :].tolist(), strict=True):
+                end = next((place for place, token in enumerate(ids) if token in stops), None)
+                replies[index] = Reply(self.tokenizer.decode(ids[:end]), complete=end is not None)
+        return [replies[index] for index in range(len(prompts))]
+
+
+def _last_state(output: Any, mask: Tensor, _: Array) -> Tensor:
+    states: Tensor = output.last_hidden_state
+    return states[torch.arange(len(states)), mask.sum(1).to(states.device) - 1]

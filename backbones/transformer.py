@@ -1,0 +1,133 @@
+"""`Transformer`: a pretrained model, loaded, tuned, run in micro-batches and saved."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint as recomputed
+
+from rankstack.backbones.adapters import load_adapter, new_adapter, save_adapter
+from rankstack.backbones.batching import by_length, in_original_order, pad
+from rankstack.backbones.checkpoint import Checkpoint, quietly
+from rankstack.backbones.runtime import Runtime
+from rankstack.backbones.tokenizer import Tokenizer, Tokens
+from rankstack.core.arrays import Array
+from rankstack.core.errors import UserError
+from rankstack.core.progress import progress
+
+Reader = Callable[[Any, Tensor, Array], Tensor]
+"""From the model's output, the attention mask and the sequences' indices: one row for each sequence."""
+
+
+class Transformer(nn.Module):
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer, auto_class: str, runtime: Runtime, trainable: bool
+    ) -> None:
+        super().__init__()
+        self.checkpoint, self.tokenizer, self.runtime = checkpoint, tokenizer, runtime
+        self.device = runtime.torch_device()
+        self.batch_tokens = runtime.batch_tokens
+        self.cache_gradients = False
+        config = checkpoint.config
+
+        tunes_all = trainable and not (config.lora or checkpoint.adapter)
+        if trainable and checkpoint.is_quantized and (tunes_all or checkpoint.has_own_weights):
+            raise UserError("quantised weights train only with backbone.lora, on top of backbone.model itself.")
+        model, new_names = _load(checkpoint, auto_class, runtime, torch.float32 if tunes_all else runtime.dtype)
+        # What the checkpoint lacks starts at random, so it trains in full and is saved beside any adapter.
+        self._new = {name: weight for name, weight in model.named_parameters() if name in new_names}
+        self.untrained = set(self._new)
+        if trainable:
+            for weight in self._new.values():
+                weight.data = weight.data.float()
+
+        adapted = None
+        if checkpoint.adapter:
+            adapted, restored = load_adapter(model, checkpoint.adapter)
+            self.untrained -= restored
+            if not trainable and runtime.dtype == torch.float32 and not checkpoint.is_quantized:
+                model, adapted = adapted.merge_and_unload(), None  # fewer bits would round the update away
+        elif trainable and config.lora:
+            adapted = new_adapter(model, config.lora)
+        for weight in self._new.values():
+            weight.requires_grad_(True)
+        if trainable and config.gradient_checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
+        self.model: Any = model
+        self._adapted = [adapted]  # in a list, so that its weights are registered once
+
+    def pretrained_weights(self) -> list[Tensor]:
+        """The checkpoint's weights and their adapters, as against a head that starts at random."""
+        new = {id(self._new[name]) for name in self.untrained}
+        return [weight for weight in self.parameters() if id(weight) not in new]
+
+    def save(self, folder: Path) -> None:
+        self.tokenizer.save(folder)
+        (adapted,) = self._adapted
+        if adapted is not None and not self.checkpoint.has_own_weights:
+            save_adapter(adapted, dict(self._new), self.checkpoint.base, folder)
+            return
+        # An adapter on an earlier stage's weights would be lost without them, so it is merged in.
+        with quietly():
+            (self.model if adapted is None else adapted.float().merge_and_unload()).save_pretrained(folder)
+
+    def run(self, sequences: Sequence[Tokens], read: Reader, model: Any = None) -> Tensor:
+        """One float32 row for each sequence, as if each had been run alone. `model` may name a part."""
+
+        def forward(group: Array) -> Tensor:
+            batch = [sequences[index] for index in group]
+            inputs = {
+                "input_ids": pad([each.ids for each in batch], self.tokenizer.pad_id, self.device),
+                "attention_mask": pad([[1] * len(each.ids) for each in batch], 0, self.device),
+            }
+            if batch[0].segments:
+                inputs["token_type_ids"] = pad([each.segments or [] for each in batch], 0, self.device)
+            with self.runtime.autocast():
+                output = (model or self.model)(**inputs)
+            return read(output, inputs["attention_mask"], group).float()
+
+        groups, results = self.in_micro_batches([len(each.ids) for each in sequences], forward)
+        return in_original_order(results, groups)
+
+    def in_micro_batches(
+        self, lengths: Sequence[int], forward: Callable[[Array], Tensor]
+    ) -> tuple[list[Array], list[Tensor]]:
+        groups = by_length(lengths, self.batch_tokens)
+        if torch.is_grad_enabled():
+            # Gradient caching: keep only each micro-batch's result, and run it again for its backward pass.
+            keep = self.cache_gradients
+            return groups, [
+                recomputed(forward, each, use_reentrant=False) if keep else forward(each) for each in groups
+            ]
+        results = []
+        with progress("encoding", sum(lengths), "tokens") as bar:
+            for group in groups:
+                results.append(forward(group))
+                bar.update(sum(lengths[index] for index in group))
+        return groups, results
+
+
+def _load(checkpoint: Checkpoint, auto_class: str, runtime: Runtime, dtype: torch.dtype) -> tuple[Any, set[str]]:
+    import transformers
+
+    arguments: dict[str, Any] = {}
+    if checkpoint.config.quantize:
+        arguments["quantization_config"] = transformers.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type=checkpoint.config.quantize,
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=runtime.dtype,
+        )
+    architecture = checkpoint.architecture
+    architecture.use_cache = False  # a cache would let packed sequences see each other
+    model, report = checkpoint.load(
+        getattr(transformers, auto_class),
+        config=architecture,
+        dtype=dtype,
+        device_map={"": runtime.torch_device()},
+        output_loading_info=True,
+        **arguments,
+    )
+    return model, set(report["missing_keys"])

@@ -1,0 +1,1 @@
+"""Bundled recipes by task, and profiles."""

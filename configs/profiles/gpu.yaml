@@ -1,0 +1,5 @@
+# profile=gpu
+runtime:
+  device: cuda
+  precision: auto # bf16 from compute capability 8, else fp16
+  batch_tokens: 16384

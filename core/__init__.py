@@ -1,0 +1,1 @@
+"""The contracts that every layer shares. Nothing here imports torch."""

@@ -1,0 +1,58 @@
+"""Arithmetic on flat arrays whose consecutive runs are groups, such as the candidates of each query."""
+
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+class Runs:
+    """The runs of equal values in `keys`."""
+
+    def __init__(self, keys: Array) -> None:
+        self.starts: Array = np.flatnonzero(np.r_[True, keys[1:] != keys[:-1]][: len(keys)])
+        self.sizes: Array = np.diff(np.r_[self.starts, len(keys)])
+        self.keys: Array = keys[self.starts]
+
+    def slices(self) -> list[slice]:
+        return [slice(*bounds) for bounds in pairwise([*self.starts.tolist(), int(self.sizes.sum())])]
+
+    def spread(self, per_run: Array) -> Array:
+        """Repeat each run's value on all of its rows."""
+        return np.repeat(per_run, self.sizes)
+
+    def places(self) -> Array:
+        """Each row's place in its run, from 0."""
+        return np.arange(self.sizes.sum()) - self.spread(self.starts)
+
+    def sum(self, values: Array) -> Array:
+        return np.asarray(np.add.reduceat(values, self.starts, dtype=np.float64))
+
+    def max(self, values: Array) -> Array:
+        return np.asarray(np.fmax.reduceat(values, self.starts))
+
+    def cumsum(self, values: Array) -> Array:
+        total = np.cumsum(values, dtype=np.float64)
+        return np.asarray(total - self.spread((total - values)[self.starts]))
+
+    def softmax(self, logits: Array) -> Array:
+        weights = np.exp(logits.astype(np.float64) - self.spread(self.max(logits)))
+        return np.asarray(weights / self.spread(self.sum(weights)))
+
+
+def chunks(sizes: Array, limit: int) -> list[slice]:
+    """Cut a sequence into slices whose sizes add up to at most `limit`. A larger element stands alone."""
+    totals = np.r_[0, np.cumsum(sizes)]
+    bounds = [0]
+    while bounds[-1] < len(sizes):
+        end = int(np.searchsorted(totals, totals[bounds[-1]] + limit, side="right")) - 1
+        bounds.append(max(end, bounds[-1] + 1))
+    return [slice(*pair) for pair in pairwise(bounds)]
+
+
+def pair_keys(queries: Any, items: Any) -> Array:
+    """One integer for each pair of a query key and an item key."""
+    return np.asarray(queries, np.int64) << 32 | np.asarray(items, np.int64)

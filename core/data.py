@@ -1,0 +1,222 @@
+"""`RankingSet`: the queries, items and labels of any task."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, Self
+
+import numpy as np
+import pandas as pd
+
+from rankstack.core.arrays import Array, Runs, chunks
+from rankstack.core.errors import UserError
+from rankstack.core.files import digest
+
+Side = Literal["query", "item"]
+
+BOOKKEEPING = ("id", "pool", "pool_id", "group", "siblings", "siblings_id", "weight", "sources")
+QUERIES_A_SHARD = 2048
+PAIRS_A_SHARD = 500_000
+
+
+@dataclass(frozen=True, eq=False)
+class RankingSet:
+    """Three tables. `queries` and `items` are indexed by ascending int32 keys, which subsets keep.
+
+    queries: id, pool, group (for folds), siblings (queries that belong together), weight, then the fields
+    items:   id, pool, then the fields. A pool's keys are consecutive, and in its order if it has one
+    labels:  query, item, relevance (above 0) and, in ordered pools, the query's position from 0 to 1
+    """
+
+    queries: pd.DataFrame
+    items: pd.DataFrame
+    labels: pd.DataFrame
+    ordered: bool
+    shared: bool
+
+    @classmethod
+    def build(
+        cls,
+        queries: pd.DataFrame,
+        items: pd.DataFrame,
+        labels: pd.DataFrame | None = None,
+        *,
+        ordered: bool = False,
+    ) -> Self:
+        """Make a set from tables that refer to each other by text ids.
+
+        Only `id` is required of queries and items, and `query` and `item` of labels. Without a `pool` column,
+        all queries share one catalogue. Rows are put in an order that depends on a hash of their ids alone,
+        so the order in which they came can reach no score, batch or tie.
+        """
+        shared = "pool" not in items
+        queries, items = _checked(queries, "query"), _checked(items, "item")
+        pools = pd.Index(items["pool_id"].unique()).sort_values()
+        items["pool"] = pools.get_indexer(items["pool_id"]).astype(np.int32)
+        queries["pool"] = pools.get_indexer(queries["pool_id"]).astype(np.int32)
+        if (homeless := queries["pool"] < 0).any():
+            raise UserError(f"query {queries['id'][homeless].iloc[0]!r} has no items to rank.")
+
+        siblings = queries.get("siblings", queries["id" if shared else "pool_id"]).astype(str)
+        queries["group"] = queries.get("group", siblings).astype(str)
+        queries["weight"] = pd.Series(queries.get("weight", 1.0), queries.index, np.float32)
+        queries["siblings_id"] = siblings
+        queries["siblings"] = pd.factorize(scramble(siblings), sort=True)[0].astype(np.int32)
+        queries = _keyed(queries.drop(columns="pool_id"), "query", scramble(queries["id"]), queries["siblings"])
+        items = _keyed(items, "item", np.arange(len(items)) if ordered else scramble(items["id"]))
+        if not shared:
+            for table in (queries, items):
+                table["query_count"] = np.bincount(queries["pool"], minlength=len(pools))[table["pool"]]
+                table["item_count"] = np.bincount(items["pool"])[table["pool"]]
+        if ordered:
+            items["place"] = Runs(items["pool"].to_numpy()).places()
+        return cls(queries, items, _keyed_labels(labels, queries, items), ordered, shared)
+
+    @classmethod
+    def concat(cls, sets: Sequence[Self]) -> Self:
+        """Join sets whose keys don't clash: subsets of one set, or sets that were `shifted` apart."""
+        if len(sets) == 1:
+            return sets[0]
+        items = pd.concat({id(part.items): part.items for part in sets}.values())
+        return replace(
+            sets[0],
+            queries=pd.concat([part.queries for part in sets]).sort_index(),
+            items=items[~items.index.duplicated()].sort_index(),
+            labels=pd.concat([part.labels for part in sets]).sort_values(["query", "item"], ignore_index=True),
+        )
+
+    def shifted(self, offset: int, beside: Self) -> Self:
+        """This set with its keys moved clear of `beside`'s. Items of a catalogue that both have share keys."""
+        shift = np.int32(offset)
+        keys = self.items.index.to_numpy() + shift
+        pool_shift = np.int32(0) if self.shared else shift
+        if self.shared:
+            common = pd.Index(beside.items["id"]).get_indexer(self.items["id"])
+            keys = np.where(common < 0, keys, beside.items.index.to_numpy()[common])
+        queries = self.queries.assign(pool=self.queries["pool"] + pool_shift, siblings=self.queries["siblings"] + shift)
+        items = self.items.assign(pool=self.items["pool"] + pool_shift)
+        labels = self.labels.assign(
+            query=self.labels["query"] + shift, item=keys[self.rows("item", self.labels["item"])]
+        )
+        return replace(
+            self,
+            queries=queries.set_axis(queries.index + shift),
+            items=items.set_axis(pd.Index(keys, name="item")).sort_index(),
+            labels=labels.sort_values(["query", "item"], ignore_index=True),
+        )
+
+    def table(self, side: Side) -> pd.DataFrame:
+        return self.queries if side == "query" else self.items
+
+    def fields(self, side: Side) -> list[str]:
+        return [name for name in self.table(side) if name not in BOOKKEEPING]
+
+    def numbers(self, side: Side) -> pd.DataFrame:
+        """The numeric fields, which stages that take features use as they are."""
+        return self.table(side)[self.fields(side)].select_dtypes(["number", "bool"]).astype(np.float32)
+
+    def rows(self, side: Side, keys: Any) -> Array:
+        """The row numbers of these keys."""
+        index = self.table(side).index.to_numpy()
+        return np.asarray(np.searchsorted(index, np.asarray(keys, index.dtype)))
+
+    def column(self, side: Side, name: str, keys: Any) -> Array:
+        return np.asarray(self.table(side)[name].array.take(self.rows(side, keys)))
+
+    def select(self, keep: Any) -> Self:
+        """The queries where the mask `keep` holds, with their pools and labels."""
+        queries = self.queries[np.asarray(keep)]
+        items = self.items if self.shared else self.items[self.items["pool"].isin(queries["pool"])]
+        labels = self.labels[self.labels["query"].isin(queries.index)].reset_index(drop=True)
+        return replace(self, queries=queries, items=items, labels=labels)
+
+    def labelled(self) -> Self:
+        return self.select(self.queries.index.isin(self.labels["query"]))
+
+    def without_labels(self) -> Self:
+        return replace(self, labels=self.labels.iloc[:0])
+
+    def sample(self, count: int) -> Array:
+        """A mask of about `count` queries, always the same ones, that keeps siblings together."""
+        order = np.argsort(scramble(self.queries["siblings_id"]), kind="stable")
+        siblings = self.queries["siblings"].to_numpy()
+        return np.isin(siblings, siblings[order[:count]])
+
+    def pools(self) -> Iterator[tuple[slice, slice]]:
+        """The query rows and the item rows of each pool that has queries."""
+        runs = Runs(self.queries["pool"].to_numpy())
+        return zip(runs.slices(), self.pool_rows(runs.keys), strict=True)
+
+    def pool_rows(self, pools: Array) -> list[slice]:
+        """The item rows of each of these pools."""
+        column = self.items["pool"].to_numpy()
+        return list(map(slice, column.searchsorted(pools), column.searchsorted(pools, side="right")))
+
+    def shards(self) -> list[Self]:
+        """Consecutive subsets small enough to score in memory. None splits siblings or a pool of its own."""
+        if self.shared:
+            runs = Runs(self.queries["siblings"].to_numpy())
+            bounds = np.r_[runs.starts, len(self.queries)]
+            cuts = chunks(runs.sizes, QUERIES_A_SHARD)
+            return [self._slice(slice(bounds[cut.start], bounds[cut.stop]), self.items) for cut in cuts]
+        runs = Runs(self.items["pool"].to_numpy())
+        item_bounds = np.r_[runs.starts, len(self.items)]
+        bounds = np.r_[self.queries["pool"].to_numpy().searchsorted(runs.keys), len(self.queries)]
+        return [
+            self._slice(
+                slice(bounds[cut.start], bounds[cut.stop]),
+                self.items.iloc[item_bounds[cut.start] : item_bounds[cut.stop]],
+            )
+            for cut in chunks(np.diff(bounds) * runs.sizes, PAIRS_A_SHARD)
+        ]
+
+    def _slice(self, query_rows: slice, items: pd.DataFrame) -> Self:
+        queries = self.queries.iloc[query_rows]
+        inside = self.labels["query"].between(queries.index.min(), queries.index.max())
+        return replace(self, queries=queries, items=items, labels=self.labels[inside].reset_index(drop=True))
+
+    @cached_property
+    def digest(self) -> str:
+        """Names everything that a model can see, which leaves out the labels."""
+        return digest(table_digest(self.queries), table_digest(self.items), self.ordered, self.shared)
+
+
+def scramble(ids: Any) -> Array:
+    """Numbers that put text ids in an order that is fixed, yet says nothing about them."""
+    return np.asarray(pd.util.hash_array(np.asarray(ids, object), categorize=False))
+
+
+def table_digest(table: pd.DataFrame) -> str:
+    hasher = hashlib.sha256()
+    for start in range(0, len(table), 100_000):  # hashing copies the text, so a piece at a time
+        hasher.update(pd.util.hash_pandas_object(table.iloc[start : start + 100_000]).to_numpy().tobytes())
+    return digest(hasher.hexdigest(), list(table))
+
+
+def _checked(table: pd.DataFrame, side: Side) -> pd.DataFrame:
+    if "id" not in table:
+        raise UserError(f"the {side} table needs a column called id.")
+    pools = table["pool"].astype(str) if "pool" in table else ""
+    table = table.assign(id=table["id"].astype(str), pool_id=pools).reset_index(drop=True)
+    if (repeated := table["id"].duplicated()).any():
+        raise UserError(f"{side} id {table['id'][repeated].iloc[0]!r} appears twice. Ids must be unique.")
+    return table
+
+
+def _keyed(table: pd.DataFrame, side: Side, *minor_orders: Any) -> pd.DataFrame:
+    keys = pd.Index(np.arange(len(table), dtype=np.int32), name=side)
+    return table.take(np.lexsort((*minor_orders, table["pool"]))).set_axis(keys)
+
+
+def _keyed_labels(labels: pd.DataFrame | None, queries: pd.DataFrame, items: pd.DataFrame) -> pd.DataFrame:
+    labels = pd.DataFrame({"query": [], "item": []}) if labels is None else labels
+    labels = labels.assign(relevance=labels.get("relevance", 1.0)).astype({"relevance": np.float32})
+    for side, table in (("query", queries), ("item", items)):
+        keys = pd.Index(table["id"]).get_indexer(labels[side].astype(str))
+        if (keys < 0).any():
+            raise UserError(f"a label names the {side} {labels[side][keys < 0].iloc[0]!r}, which doesn't exist.")
+        labels[side] = keys.astype(np.int32)
+    if (queries["pool"].to_numpy()[labels["query"]] != items["pool"].to_numpy()[labels["item"]]).any():
+        raise UserError("a label joins a query to an item of another pool.")
+    return labels[labels["relevance"] > 0].sort_values(["query", "item"], ignore_index=True)

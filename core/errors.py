@@ -1,0 +1,22 @@
+"""Mistakes that the user can fix."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+from importlib.util import find_spec
+
+
+class UserError(Exception):
+    """A problem with the config, data or environment. The CLI prints it without a traceback and exits 2."""
+
+
+def unknown(what: str, name: str, valid: Iterable[str]) -> UserError:
+    """The error for a name that doesn't exist, with the nearest one that does."""
+    choices = sorted(valid)
+    if nearest := get_close_matches(name, choices, n=1):
+        return UserError(f"unknown {what} '{name}'. Did you mean '{nearest[0]}'?")
+    return UserError(f"unknown {what} '{name}'. Choose from: {', '.join(choices) or '(none)'}.")
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    if find_spec(module) is None:
+        raise UserError(f"{purpose} needs {module}. Install rankstack with its [{extra}] extra.")

@@ -1,0 +1,134 @@
+"""`Scores`: the one schema for every ranking."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+
+from rankstack.core.arrays import Array, Runs, pair_keys
+from rankstack.core.data import Side
+from rankstack.core.errors import UserError
+from rankstack.core.files import replacing
+
+PAIR_TYPES = {"query": np.int32, "item": np.int32, "score": np.float32, "probability": np.float32, "rescored": bool}
+SMALLEST_PROBABILITY = 1e-12
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """A ranking of items for each query.
+
+    pairs:   query, item, score (raw), probability, rescored (by this stage), and any more numbers that the
+             stage passes on. By query, then best first
+    outputs: indexed by query. `rest` is the probability outside the listed items; a stage may add more,
+             such as a `position`
+    query_vectors, item_vectors: indexed by key, where the stage was asked to keep them
+    """
+
+    pairs: pd.DataFrame
+    outputs: pd.DataFrame
+    query_vectors: pd.DataFrame | None = None
+    item_vectors: pd.DataFrame | None = None
+
+    @classmethod
+    def listed(cls, pairs: pd.DataFrame) -> Self:
+        """From pairs that are already in order."""
+        pairs = pairs.astype(PAIR_TYPES).reset_index(drop=True)
+        if not np.isfinite(pairs[["score", "probability"]].to_numpy()).all():
+            raise UserError(
+                "a score came out as NaN or infinite. The likely cause is fp16 overflow "
+                "(set runtime.precision=bf16 or fp32) or training that diverged (lower train.rate)."
+            )
+        runs = Runs(pairs["query"].to_numpy())
+        rest = (1 - runs.sum(pairs["probability"].to_numpy())).clip(0).astype(np.float32)
+        return cls(pairs, pd.DataFrame({"rest": rest}, index=pd.Index(runs.keys, name="query")))
+
+    @classmethod
+    def ranked(cls, query: Any, item: Any, score: Any, probability: Any) -> Self:
+        """From pairs in any order. The highest score comes first, and ties go to the lower item key."""
+        columns = {"query": query, "item": item, "score": score, "probability": probability}
+        pairs = pd.DataFrame({name: np.asarray(values) for name, values in columns.items()})
+        order = np.lexsort((pairs["item"], -pairs["score"], pairs["query"]))
+        return cls.listed(pairs.assign(rescored=True).take(order))
+
+    @classmethod
+    def empty(cls) -> Self:
+        return cls.ranked([], [], [], [])
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        """Join the scores of different queries."""
+        parts = [part for part in parts if len(part.pairs)] or parts[:1]
+        if len(parts) == 1:
+            return parts[0]
+        pairs = pd.concat([part.pairs for part in parts]).sort_values("query", kind="stable", ignore_index=True)
+        indexed = {}
+        for name in parts[0].tables().keys() - {"pairs"}:
+            table = pd.concat([getattr(part, name) for part in parts])
+            indexed[name] = table[~table.index.duplicated()].sort_index()
+        return cls(pairs, **indexed)
+
+    @cached_property
+    def runs(self) -> Runs:
+        return Runs(self.pairs["query"].to_numpy())
+
+    @cached_property
+    def ranks(self) -> Array:
+        """Each pair's rank for its query, from 1."""
+        return self.runs.places() + 1
+
+    @cached_property
+    def log_probabilities(self) -> Array:
+        return np.asarray(np.log(self.pairs["probability"].to_numpy().clip(SMALLEST_PROBABILITY)))
+
+    @cached_property
+    def _pair_index(self) -> pd.Index:
+        return pd.Index(pair_keys(self.pairs["query"], self.pairs["item"]))
+
+    def find(self, queries: Any, items: Any) -> Array:
+        """The row of each of these pairs, or -1 where it isn't listed."""
+        return np.asarray(self._pair_index.get_indexer(pair_keys(queries, items)))
+
+    def rows_of(self, query: int) -> slice:
+        run = self.runs.keys.searchsorted(np.int32(query))
+        return slice(self.runs.starts[run], self.runs.starts[run] + self.runs.sizes[run])
+
+    def vectors(self, side: Side, keys: Any) -> pd.DataFrame:
+        table = self.query_vectors if side == "query" else self.item_vectors
+        assert table is not None, "the stage graph checks that vectors are kept"
+        return table.loc[keys]
+
+    def with_outputs(self, outputs: pd.DataFrame) -> Self:
+        return replace(self, outputs=self.outputs.join(outputs.astype(np.float32)))
+
+    def top(self, depth: int | None) -> Self:
+        if depth is None or self.runs.sizes.max(initial=0) <= depth:
+            return self
+        kept = self.listed(self.pairs[self.ranks <= depth])
+        return replace(self, pairs=kept.pairs, outputs=self.outputs.assign(rest=kept.outputs["rest"]))
+
+    def select(self, queries: Any) -> Self:
+        pairs = self.pairs[self.pairs["query"].isin(queries)].reset_index(drop=True)
+        return replace(self, pairs=pairs, outputs=self.outputs[self.outputs.index.isin(queries)])
+
+    def tables(self) -> dict[str, pd.DataFrame]:
+        return {name: table for name in self.__dataclass_fields__ if (table := getattr(self, name)) is not None}
+
+    def write(self, folder: Path, shard: int) -> None:
+        """Write one shard. Its pairs go last, so that their file shows the shard to be whole."""
+        for name, table in reversed(self.tables().items()):
+            with replacing(shard_file(folder / name, shard)) as temporary:
+                table.rename(columns=str).to_parquet(temporary, index=name != "pairs")
+
+    @classmethod
+    def read(cls, folder: Path, shard: int) -> Self:
+        files = {name: shard_file(folder / name, shard) for name in cls.__dataclass_fields__}
+        return cls(**{name: pd.read_parquet(file) for name, file in files.items() if file.exists()})
+
+
+def shard_file(folder: Path, shard: int) -> Path:
+    return folder / f"{shard:05}.parquet"

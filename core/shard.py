@@ -1,0 +1,31 @@
+"""`Shard`: what a stage is given to train on or to score."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+from rankstack.core.data import RankingSet
+from rankstack.core.scores import Scores
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """Some data, and the scores that earlier stages gave it, by stage name."""
+
+    data: RankingSet
+    inputs: Mapping[str, Scores] = field(default_factory=dict)
+    fold: int | None = None  # set where the rows all come from one fold of the training set
+
+    @classmethod
+    def concat(cls, shards: Sequence[Self]) -> Self:
+        inputs = {name: Scores.concat([shard.inputs[name] for shard in shards]) for name in shards[0].inputs}
+        return cls(RankingSet.concat([shard.data for shard in shards]), inputs)
+
+    def select(self, keep: Any) -> Self:
+        """The queries where the mask `keep` holds."""
+        data = self.data.select(keep)
+        inputs = {name: scores.select(data.queries.index) for name, scores in self.inputs.items()}
+        return replace(self, data=data, inputs=inputs)
+
+    def without_labels(self) -> Self:
+        return replace(self, data=self.data.without_labels())

@@ -1,0 +1,56 @@
+"""`Task`: what a plugin tells the framework about its data. It holds no model code."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import ClassVar, Generic
+
+import pandas as pd
+
+from rankstack.core.data import RankingSet
+from rankstack.core.scores import Scores
+from rankstack.core.settings import Settings, SettingsT
+
+
+class Task(ABC, Generic[SettingsT]):
+    Config: ClassVar[type[Settings]] = Settings
+    """The schema of the recipe's `task` section."""
+
+    metric: str
+    """The metric's name. Higher is better."""
+
+    wording: ClassVar[dict[str, str]]
+    """Defaults for the stages' `query` and `item` templates, and for an LLM's `instruction`."""
+
+    sample: ClassVar[Path | None] = None
+    """A small data folder, used for `data=sample`."""
+
+    submission_name: ClassVar[str] = "submission.csv"
+
+    def __init__(self, config: SettingsT) -> None:
+        self.config = config
+
+    @abstractmethod
+    def read_train(self, path: Path) -> RankingSet: ...
+
+    @abstractmethod
+    def read_test(self, path: Path) -> RankingSet:
+        """The queries to predict for. It must read no labels."""
+
+    @abstractmethod
+    def measure(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
+        """A `value` and a `weight` for each unit that the metric counts; their weighted mean is the metric.
+
+        The index is a query key: the query's own, or any one of its pool's where the unit is a pool.
+        """
+
+    @abstractmethod
+    def decode(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
+        """The submission's rows for one shard. Rows of all shards are then sorted by their index."""
+
+    def write(self, submission: pd.DataFrame, source: Path, path: Path, name: str) -> None:
+        """Write to `path` the file to be called `name`. `source` is where the test data was read."""
+        submission.to_csv(path, index=False, lineterminator="\n")
+
+    def clean(self, text: pd.Series) -> pd.Series:
+        """Tidy a column of query text as the readers do, so that external rows look like the task's own."""
+        return text

@@ -1,0 +1,119 @@
+"""Templates turn fields into model input.
+
+    {question}        a field
+    {question:128}    at most its first 128 tokens; `:-128` keeps the last
+    {code[-1]:25}     the field of the previous item in an ordered pool; empty past either end
+    {item.text}       the side spelt out, where queries and items have a field of the same name
+    {{ and }}         braces
+
+A field's value is only ever copied into the text, never parsed.
+"""
+
+import re
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from itertools import repeat
+from string import Formatter
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from rankstack.core.data import RankingSet, Side
+from rankstack.core.errors import UserError, unknown
+
+UNLIMITED = 1 << 30
+SLOT = re.compile(r"(?:(query|item)\.)?([^\W\d]\w*)(?:\[([+-]?\d+)\])?:(-?[1-9]\d*)?")
+
+
+class Piece(NamedTuple):
+    """A run of text and its token budget. Fixed wording has none, and is never cut."""
+
+    text: str
+    budget: int | None = None
+
+
+Draft = list[Piece]
+
+
+@dataclass(frozen=True)
+class Slot:
+    side: Any  # a Side, or None where the template leaves it to be found
+    field: str
+    offset: int
+    budget: int
+
+
+class Template:
+    def __init__(self, text: str, side: Side) -> None:
+        """`side` is where a field is looked for first."""
+        self.side = side
+        self.parts: list[Piece | Slot] = []
+        try:
+            parsed = list(Formatter().parse(text))
+        except ValueError:
+            raise UserError(f"template {text!r} has an unmatched brace. Write a plain one twice: {{{{.") from None
+        for wording, name, budget, _ in parsed:
+            if wording:
+                self.parts.append(Piece(wording))
+            if name is not None:
+                if not (slot := SLOT.fullmatch(f"{name}:{budget}")):
+                    raise UserError(f"template {text!r}: expected {{field}}, {{field:64}} or {{field[-1]:64}}.")
+                self.parts.append(Slot(slot[1], slot[2], int(slot[3] or 0), int(slot[4] or UNLIMITED)))
+
+    @property
+    def slots(self) -> list[Slot]:
+        return [part for part in self.parts if isinstance(part, Slot)]
+
+    def check(self, fields: Mapping[Side, Collection[str]], ordered: bool) -> None:
+        """Refuse a field that isn't among `fields`, which holds the sides that this template may read."""
+        for slot in self.slots:
+            side = self._side_of(slot, fields)
+            if slot.field not in fields.get(side, ()):
+                raise unknown(f"{side} field", slot.field, {name for names in fields.values() for name in names})
+            if slot.offset and not (ordered and side == "item"):
+                raise UserError(f"{{{slot.field}[{slot.offset}]}}: only items of an ordered pool have neighbours.")
+
+    def drafts(self, data: RankingSet, queries: Any = None, items: Any = None) -> list[Draft]:
+        """One draft for each query key, item key, or pair of both."""
+        keys: dict[Side, Any] = {"query": queries, "item": items}
+        fields = {side: data.table(side).columns for side in keys if keys[side] is not None}
+        count = len(items if queries is None else queries)
+        columns: list[Any] = []
+        for part in self.parts:
+            if isinstance(part, Piece):
+                columns.append(repeat(part, count))
+            else:
+                side = self._side_of(part, fields)
+                columns.append(map(Piece, _values(data, side, part, keys[side]), repeat(part.budget)))
+        return list(map(list, zip(*columns, strict=True))) if columns else [[] for _ in range(count)]
+
+    def _side_of(self, slot: Slot, fields: Mapping[Side, Collection[str]]) -> Side:
+        having = [side for side in (self.side, *fields) if slot.field in fields.get(side, ())]
+        side: Side = slot.side or (having[0] if having else self.side)
+        return side
+
+
+def _values(data: RankingSet, side: Side, slot: Slot, keys: Any) -> list[str]:
+    keys, inside = np.asarray(keys), np.True_
+    if slot.offset:
+        place = data.column("item", "place", keys) + slot.offset
+        inside = (place >= 0) & (place < data.column("item", "item_count", keys))
+        keys = np.where(inside, keys + slot.offset, keys)
+    values = data.column(side, slot.field, keys).astype(object)
+    return list(map(str, np.where(inside & pd.notna(values), values, "")))
+
+
+def plain_text(draft: Draft) -> str:
+    """The draft's text where there is no tokenizer, so that budgets count words."""
+
+    def cut(text: str, budget: int | None) -> str:
+        if budget is None or len(text) <= abs(budget):
+            return text
+        if budget > 0:
+            words = text.split(maxsplit=budget)
+            return text.removesuffix(words[-1]).rstrip() if len(words) > budget else text
+        words = text.rsplit(maxsplit=-budget)
+        return text.removeprefix(words[0]).lstrip() if len(words) > -budget else text
+
+    return "".join([cut(*piece) for piece in draft])

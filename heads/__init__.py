@@ -1,0 +1,1 @@
+"""One architecture a file: its settings, inputs, scores and loss."""

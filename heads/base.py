@@ -1,0 +1,191 @@
+"""What the training loop and the stages ask of an architecture."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+import numpy as np
+import pandas as pd
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from rankstack.backbones.adapters import average_checkpoints
+from rankstack.backbones.config import BackboneConfig
+from rankstack.backbones.runtime import Runtime
+from rankstack.backbones.transformer import Transformer
+from rankstack.core.arrays import Array
+from rankstack.core.data import RankingSet, Side
+from rankstack.core.settings import Settings, SettingsT
+from rankstack.core.shard import Shard
+from rankstack.core.templates import Template
+
+BatchT = TypeVar("BatchT")
+T = TypeVar("T")
+
+EVERY_ITEM = 1 << 30
+
+Loss = Callable[[], Tensor]
+"""One forward pass, not yet run. A step's gradient is the sum over its losses."""
+
+
+class Process(NamedTuple):
+    """One of the processes that train together. Each sees the whole batch and computes its share."""
+
+    rank: int = 0
+    total: int = 1
+
+    def share(self, work: Sequence[T]) -> Sequence[T]:
+        return work[self.rank :: self.total]
+
+
+class Trainable(nn.Module, ABC, Generic[BatchT]):
+    @abstractmethod
+    def losses(self, batch: BatchT, process: Process) -> list[Loss]:
+        """Tokenise and plan a step. Averaged over processes, the losses add up to the batch's mean loss.
+
+        This runs on another thread, a step ahead, so work on the device belongs inside the losses.
+        """
+
+    def forward(self, loss: Loss) -> Tensor:
+        return loss()  # through forward, so that the wrappers for distributed training see it
+
+    @abstractmethod
+    def save(self, folder: Path) -> None: ...
+
+    def transformers(self) -> list[Transformer]:
+        return [module for module in self.modules() if isinstance(module, Transformer)]
+
+
+@dataclass(frozen=True)
+class Slate:
+    """A query and the items to weigh for it. In training, the first item is a right answer."""
+
+    query: int
+    items: Array
+    prior: Array  # the probability that the earlier stage gave each item
+    target: Array = field(default_factory=lambda: np.empty(0))  # the distribution to learn
+    answers: Array = field(default_factory=lambda: np.empty(0))  # all right items, listed or not
+
+
+@dataclass(frozen=True)
+class Batch:
+    shard: Shard
+    slates: list[Slate]
+    rng: np.random.Generator
+
+
+@dataclass(frozen=True)
+class Setup:
+    runtime: Runtime
+    start: Path | None = None  # a saved model to begin from
+    training: Shard | None = None  # the rows that it is about to learn from; None when it only scores
+
+    @property
+    def trainable(self) -> bool:
+        return self.training is not None
+
+
+class HeadConfig(Settings):
+    def templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
+        """Each template, with the sides whose fields it may read."""
+        return []
+
+    def stages_read(self) -> list[str]:
+        """Earlier stages whose scores the head reads, besides the one that it reranks."""
+        return []
+
+    def vectors_read(self) -> list[str]:
+        return []
+
+
+class TextHeadConfig(HeadConfig):
+    backbone: BackboneConfig
+    query: str
+    """The template of a query. The task supplies one."""
+    item: str
+    """The template of an item. The task supplies one."""
+
+    def templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
+        return [(Template(self.query, "query"), ("query",)), (Template(self.item, "item"), ("item",))]
+
+
+class Head(Trainable[Batch], Generic[SettingsT]):
+    Config: ClassVar[type[HeadConfig]]
+    version: ClassVar[int] = 1
+    """Raise it when a change to the code changes results, so that cached ones aren't served."""
+
+    def __init__(self, config: SettingsT, setup: Setup) -> None:
+        super().__init__()
+        self.config = config
+        self.device = setup.runtime.torch_device()
+
+    @abstractmethod
+    def default_negatives(self, data: RankingSet) -> int: ...
+
+    def wants_siblings(self, data: RankingSet) -> bool:
+        """Whether sibling queries belong in one batch, because they share work or see each other."""
+        return True
+
+    def tensor(self, values: Any, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.tensor(np.asarray(values), dtype=dtype, device=self.device)
+
+    def own_layers(self, layers: nn.Module, setup: Setup) -> Any:
+        """Place the layers that aren't the backbone's, with their saved weights if there are any."""
+        if setup.start and (saved := setup.start / self._layers_file()).is_file():
+            layers.load_state_dict(load_file(saved))
+        return layers.to(self.device)
+
+    def save_layers(self, layers: nn.Module, folder: Path) -> None:
+        save_file({name: value.cpu() for name, value in layers.state_dict().items()}, folder / self._layers_file())
+
+    def _layers_file(self) -> str:
+        return f"{type(self).__name__.lower()}.safetensors"
+
+    @classmethod
+    def average(cls, folders: Sequence[Path], target: Path) -> None:
+        average_checkpoints(folders, target)
+
+
+class Retriever(Head[SettingsT]):
+    """Ranks a whole pool by the cosine of vectors."""
+
+    @abstractmethod
+    def embed(self, data: RankingSet, side: Side) -> Tensor:
+        """A unit vector for each row of one side."""
+
+    @abstractmethod
+    def temperature(self) -> Tensor: ...
+
+
+class Verdict(NamedTuple):
+    pairs: pd.DataFrame  # query, item, score (a logit), and any more numbers to pass on
+    outputs: pd.DataFrame | None = None  # indexed by query
+
+
+class Reranker(Head[SettingsT]):
+    """Rescores an earlier stage's best items."""
+
+    @abstractmethod
+    def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict: ...
+
+
+def pairs_of(slates: Sequence[Slate], scores: Any) -> pd.DataFrame:
+    """A table of the slates' pairs, with these scores in the same order."""
+    queries = np.repeat([slate.query for slate in slates], [len(slate.items) for slate in slates])
+    return pd.DataFrame({"query": queries, "item": np.concatenate([slate.items for slate in slates]), "score": scores})
+
+
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    """Summed over rows. Logits of minus infinity, which must have a target of 0, are left out."""
+    return -(targets * logits.log_softmax(-1).masked_fill(targets == 0, 0)).sum()
+
+
+def slate_loss(logits: Sequence[Tensor], slates: Sequence[Slate]) -> Tensor:
+    targets = [torch.tensor(slate.target, dtype=torch.float32) for slate in slates]
+    return cross_entropy(
+        nn.utils.rnn.pad_sequence(list(logits), batch_first=True, padding_value=-torch.inf),
+        nn.utils.rnn.pad_sequence(targets, batch_first=True).to(logits[0].device),
+    )

@@ -1,0 +1,134 @@
+"""Embeds queries and items apart, with one shared backbone, and trains them by contrast."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from pydantic import PositiveFloat
+from torch import Tensor, nn
+
+from rankstack.backbones.checkpoint import Checkpoint
+from rankstack.backbones.embedder import Embedder, Pooling
+from rankstack.backbones.tokenizer import Tokens
+from rankstack.core.arrays import Array
+from rankstack.core.data import RankingSet, Side
+from rankstack.core.settings import Affects
+from rankstack.core.templates import Template
+from rankstack.heads.base import (
+    EVERY_ITEM,
+    Batch,
+    Loss,
+    Process,
+    Retriever,
+    Setup,
+    Slate,
+    TextHeadConfig,
+    cross_entropy,
+)
+
+TEXTS_AT_ONCE = 32_768  # bounds the memory that token ids take
+
+
+class TwoTowerConfig(TextHeadConfig):
+    pooling: Pooling = "auto"
+    """`auto` is the checkpoint's own; failing that, the last token of a causal model or the mean."""
+    temperature: PositiveFloat = 0.05
+    learn_temperature: bool = False
+    in_batch_negatives: bool = True
+    """Every item in the batch is a negative for each query of its pool, across all processes."""
+    cache_gradients: Annotated[bool, Affects.NOTHING] = False
+    """Hold one micro-batch's activations at a time. Any batch size then fits, for one more forward pass."""
+
+
+class TwoTower(Retriever[TwoTowerConfig]):
+    Config = TwoTowerConfig
+
+    def __init__(self, config: TwoTowerConfig, setup: Setup) -> None:
+        super().__init__(config, setup)
+        self.embedder = Embedder(
+            Checkpoint(config.backbone, setup.start), config.pooling, setup.runtime, setup.trainable
+        )
+        self.embedder.backbone.cache_gradients = config.cache_gradients
+        self.templates = {"query": Template(config.query, "query"), "item": Template(config.item, "item")}
+        layers = nn.ParameterDict({"log_temperature": nn.Parameter(torch.tensor(math.log(config.temperature)))})
+        self.layers = self.own_layers(layers, setup) if config.learn_temperature else layers.requires_grad_(False)
+
+    def temperature(self) -> Tensor:
+        temperature: Tensor = self.layers["log_temperature"].exp().to(self.device)
+        return temperature
+
+    def default_negatives(self, data: RankingSet) -> int:
+        return 0 if data.shared else EVERY_ITEM
+
+    def wants_siblings(self, data: RankingSet) -> bool:
+        # A pool of their own is encoded once for all. In a catalogue, strangers make better negatives.
+        return not data.shared
+
+    def embed(self, data: RankingSet, side: Side) -> Tensor:
+        keys = data.table(side).index.to_numpy()
+        vectors = torch.empty(0)
+        for start in range(0, len(keys), TEXTS_AT_ONCE):
+            sequences, copies = self._distinct(data, side, keys[start : start + TEXTS_AT_ONCE])
+            piece = self.embedder(sequences, side)[self.tensor(copies, torch.long)]
+            vectors = vectors if start else piece.new_empty(len(keys), piece.shape[1])
+            vectors[start : start + len(piece)] = piece
+        return vectors
+
+    def losses(self, batch: Batch, process: Process) -> list[Loss]:
+        data, slates = batch.shard.data, batch.slates
+        queries = np.array([slate.query for slate in slates])
+        items = np.unique(np.concatenate([slate.items for slate in slates]))
+        allowed, targets = self._contrasts(data, slates, queries, items)
+        query_texts, item_texts = self._distinct(data, "query", queries), self._distinct(data, "item", items)
+
+        def loss() -> Tensor:
+            cosines = self._vectors(*query_texts, "query", process) @ self._vectors(*item_texts, "item", process).T
+            logits = (cosines / self.temperature()).masked_fill(~self.tensor(allowed, torch.bool), -torch.inf)
+            return cross_entropy(logits, self.tensor(targets)) / len(slates)
+
+        return [loss]
+
+    def save(self, folder: Path) -> None:
+        self.embedder.save(folder)
+        if self.config.learn_temperature:
+            self.save_layers(self.layers, folder)
+
+    def _distinct(self, data: RankingSet, side: Side, keys: Array) -> tuple[list[Tokens], Array]:
+        """The distinct texts of these rows, and which one each row has."""
+        drafts = self.templates[side].drafts(data, **{"queries" if side == "query" else "items": keys})
+        copies, distinct = pd.factorize(pd.Series(map(tuple, drafts), dtype=object))
+        return self.embedder.tokenise(distinct, side), copies
+
+    def _contrasts(
+        self, data: RankingSet, slates: Sequence[Slate], queries: Array, items: Array
+    ) -> tuple[Array, Array]:
+        """Which of the batch's items each query is compared with, and its target over them."""
+        allowed = data.column("query", "pool", queries)[:, None] == data.column("item", "pool", items)
+        allowed &= self.config.in_batch_negatives
+        targets = np.zeros(allowed.shape, np.float32)
+        for row, slate in enumerate(slates):
+            allowed[row, np.isin(items, slate.answers)] = False  # its other right answers are no negatives
+            columns = items.searchsorted(slate.items)
+            allowed[row, columns], targets[row, columns] = True, slate.target
+        return allowed, targets
+
+    def _vectors(self, sequences: list[Tokens], copies: Array, side: Side, process: Process) -> Tensor:
+        """Each process encodes a share of the texts, and all get every vector, with its gradient."""
+        if process.total == 1:
+            vectors = self.embedder(sequences, side)
+        else:
+            padded = sequences + sequences[:1] * (-len(sequences) % process.total)
+            vectors = torch.stack(_all_gather(self.embedder(process.share(padded), side)), 1).flatten(0, 1)
+        picked: Tensor = vectors.index_select(0, self.tensor(copies, torch.long))
+        return picked
+
+
+def _all_gather(tensor: Tensor) -> Any:
+    # Its backward pass sums over processes, which DDP's averaging then cancels exactly.
+    from torch.distributed.nn.functional import all_gather
+
+    return all_gather(tensor)

@@ -1,0 +1,187 @@
+"""The contract between the app and every kind of stage: fit a model, then apply it to any shard."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
+
+import pandas as pd
+from pydantic import NonNegativeInt, PositiveInt
+
+from rankstack.backbones.config import BackboneConfig
+from rankstack.backbones.runtime import Runtime
+from rankstack.core.data import RankingSet, Side
+from rankstack.core.fields import Field
+from rankstack.core.scores import Scores
+from rankstack.core.settings import Affects, Settings, Share
+from rankstack.core.shard import Shard
+from rankstack.core.task import Task
+from rankstack.core.templates import Template
+
+Product = Literal["scores", "a field", "rows", "a backbone"]
+Final = Literal["mean_scores", "mean_adapters", "refit"]
+
+TRAIN = "train"
+RECALL_DEPTH = 100
+
+
+class StageConfig(Settings):
+    kind: str
+    folds: Annotated[list[NonNegativeInt] | None, Affects.NOTHING] = None
+    """The folds to train a model for, if not the split's. More can be added later."""
+    final: Annotated[Final, Affects.NOTHING] = "mean_scores"
+    """What scores the test set: all fold models, their averaged weights, or one more trained on every row."""
+
+    def view(self, for_training: bool) -> Self:
+        """These settings as they apply to final scores, or to the scores that later stages train on."""
+        return self
+
+
+class RecallConfig(StageConfig):
+    train_depth: Annotated[PositiveInt | None, Affects.OUTPUT] = None
+    """How many items to list for a query: 100 if not set, or all of an ordered pool."""
+    depth: Annotated[PositiveInt | None, Affects.SCORING] = None
+    """Replaces `train_depth` in final scores. Changing it retrains nothing."""
+
+    def view(self, for_training: bool) -> Self:
+        return self.model_copy(update={"depth": self.train_depth if for_training else self.depth or self.train_depth})
+
+    def listed(self, data: RankingSet) -> int | None:
+        return self.depth or (None if data.ordered else RECALL_DEPTH)
+
+
+class RerankConfig(StageConfig):
+    train_depth: PositiveInt = 25
+    """How many of the earlier stage's best items it rescores, and so what it and later stages train on."""
+    train_gate: Annotated[Share, Affects.OUTPUT] = 1.0
+    """Rescore a query only if the earlier stage's top probability is under this. 1 rescores all."""
+    depth: Annotated[PositiveInt | None, Affects.SCORING] = None
+    """Replaces `train_depth` in final scores. Changing it retrains nothing."""
+    gate: Annotated[Share | None, Affects.SCORING] = None
+    """Replaces `train_gate` in final scores. Changing it retrains nothing."""
+
+    def view(self, for_training: bool) -> Self:
+        depth = self.train_depth if for_training or self.depth is None else self.depth
+        gate = self.train_gate if for_training or self.gate is None else self.gate
+        return self.model_copy(update={"depth": depth, "gate": gate})
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that a stage needs to fit one model."""
+
+    title: str
+    shards: Callable[[], Iterator[Shard]]  # the training rows, with the scores of every stage that it reads
+    size: int  # how many queries they hold
+    validation: Shard | None  # for logging only
+    start: Path | None
+    seed: int
+    runtime: Runtime
+    work: Path  # outlives a crash, for checkpoints
+
+    def rows(self) -> Shard:
+        return Shard.concat(list(self.shards()))
+
+
+class Model(ABC):
+    def survey(self, shards: Iterator[Shard]) -> None:  # noqa: B027 - few models need it
+        """Look over a whole data set before its shards are scored."""
+
+    @abstractmethod
+    def __call__(self, shard: Shard) -> Scores | Field: ...
+
+    def close(self) -> None:  # noqa: B027 - few models need it
+        """Let go of whatever garbage collection wouldn't, such as an engine's processes."""
+
+
+ConfigT = TypeVar("ConfigT", bound=StageConfig)
+
+
+class Stage(ABC, Generic[ConfigT]):
+    Config: ClassVar[type[StageConfig]]
+    makes: ClassVar[Product] = "scores"
+    version: ClassVar[object] = 1
+    """Raise it when a change to the code changes results, so that cached ones aren't served."""
+    fuses: ClassVar[bool] = False
+    """Whether it trains once, on out-of-fold rows only, and cross-validates by itself."""
+    learns_labels: ClassVar[bool] = True
+    """Whether training on a row spoils that row for validation."""
+
+    def __init__(self, name: str, config: ConfigT, task: Task[Any], cache: Path) -> None:
+        self.name, self.config, self.task, self.cache = name, config, task, cache
+
+    def view(self, for_training: bool) -> Self:
+        return type(self)(self.name, self.config.view(for_training), self.task, self.cache)
+
+    @property
+    def inputs(self) -> list[str]:
+        """The stages whose scores it reads. If it reranks, the first is the one whose ranking it changes."""
+        return []
+
+    @property
+    def fit_inputs(self) -> list[str]:
+        """The stages whose scores it reads while it trains."""
+        return self.inputs
+
+    @property
+    def vector_inputs(self) -> list[str]:
+        """Those of its inputs that have to keep their vectors."""
+        return []
+
+    @property
+    def training_sets(self) -> list[str]:
+        """What it trains on. None at all means that `fit` has nothing to learn."""
+        return []
+
+    @property
+    def init_from(self) -> str | None:
+        return getattr(self.config, "init_from", None)
+
+    @property
+    def backbone(self) -> BackboneConfig | None:
+        return getattr(self.config, "backbone", None)
+
+    @property
+    def watches_validation(self) -> bool:
+        """Whether it logs the metric on validation rows while it trains."""
+        return False
+
+    @property
+    def overrules_validation(self) -> bool:
+        """Whether the user has told it something about the test set that validation can't confirm."""
+        return False
+
+    def templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
+        """Each template, with the sides whose fields it may read."""
+        return []
+
+    def check(self, data: RankingSet, folds: pd.Series) -> None:  # noqa: B027 - few stages need it
+        """Refuse training data, whose labelled queries have these folds, that the stage can't work on."""
+
+    def check_environment(self) -> None:
+        """Refuse a machine that lacks something that the stage needs."""
+        if self.backbone:
+            self.backbone.check_extras()
+
+    def fingerprint(self) -> object:
+        """Names by content whatever the model depends on besides its settings and rows."""
+        return self.backbone and self.backbone.fingerprint()
+
+    def test_fingerprint(self) -> object:
+        """The same for what only its test scores depend on."""
+        return None
+
+    def fit(self, job: Job, folder: Path) -> None:  # noqa: B027 - some stages have nothing to save
+        """Train, and save the model in `folder`."""
+
+    def load(self, folder: Path, runtime: Runtime) -> Model:
+        raise NotImplementedError(f"a stage that makes {self.makes} is never applied")
+
+    def average(self, folders: Sequence[Path], target: Path) -> None:
+        """Save in `target` the mean of these fold models."""
+        raise NotImplementedError
+
+    @property
+    def can_average(self) -> bool:
+        return type(self).average is not Stage.average

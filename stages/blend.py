@@ -1,0 +1,138 @@
+"""Mixes earlier rankings by a fixed rule, and applies a prior for items that training never labelled."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from pydantic import Field, PositiveFloat, model_validator
+
+from rankstack.backbones.runtime import Runtime
+from rankstack.core.arrays import Array
+from rankstack.core.data import RankingSet
+from rankstack.core.errors import UserError
+from rankstack.core.files import read_json, write_json
+from rankstack.core.scores import Scores
+from rankstack.core.settings import Affects, Settings, Share
+from rankstack.core.shard import Shard
+from rankstack.stages.base import TRAIN, Final, Job, Model, RecallConfig, Stage
+from rankstack.stages.mixing import Method, mix
+from rankstack.stages.search import search_vectors
+
+
+class UnseenPrior(Settings):
+    scale: PositiveFloat | None = None
+    """Multiply the probabilities of unseen items by this…"""
+    share: Share | None = None
+    """…or by whatever makes them this share of the first picks, over the whole set being scored."""
+
+    @model_validator(mode="after")
+    def _has_one_rule(self) -> Self:
+        if (self.scale is None) == (self.share is None):
+            raise ValueError("set either scale or share.")
+        return self
+
+
+class BlendConfig(RecallConfig):
+    final: Annotated[Final, Affects.NOTHING] = "refit"
+    inputs: Annotated[list[str], Field(min_length=1)]
+    weights: Annotated[list[PositiveFloat] | None, Affects.OUTPUT] = None
+    """One for each input; equal if not set."""
+    method: Annotated[Method | Literal["vectors"], Affects.OUTPUT] = "probability"
+    """The weighted `probability` or `geometric` mean; `overlap`, the mean over the inputs that scored the item;
+    `reciprocal_rank`; or `vectors`, a new search with the inputs' vectors joined."""
+    temperature: Annotated[PositiveFloat, Affects.OUTPUT] = 0.05
+    """For `vectors`."""
+    unseen: UnseenPrior | None = None
+    """Favour items that are no real training row's answer."""
+
+    @model_validator(mode="after")
+    def _has_a_weight_an_input(self) -> Self:
+        if self.weights and len(self.weights) != len(self.inputs):
+            raise ValueError(f"{len(self.inputs)} inputs need as many weights, not {len(self.weights)}.")
+        return self
+
+
+class Blend(Stage[BlendConfig]):
+    Config = BlendConfig
+
+    @property
+    def inputs(self) -> list[str]:
+        return self.config.inputs
+
+    @property
+    def vector_inputs(self) -> list[str]:
+        return self.inputs if self.config.method == "vectors" else []
+
+    @property
+    def training_sets(self) -> list[str]:
+        return [TRAIN] if self.config.unseen else []
+
+    @property
+    def fit_inputs(self) -> list[str]:
+        return []
+
+    @property
+    def overrules_validation(self) -> bool:
+        return self.config.unseen is not None
+
+    def check(self, data: RankingSet, folds: pd.Series) -> None:
+        if self.config.unseen and not data.shared:
+            raise UserError("the unseen prior needs a catalogue that all queries share.")
+
+    def fit(self, job: Job, folder: Path) -> None:
+        if self.config.unseen:
+            data = job.rows().data
+            write_json(folder / "seen.json", sorted(set(data.column("item", "id", data.labels["item"]))))
+
+    def load(self, folder: Path, runtime: Runtime) -> Model:
+        return Blender(self.config, read_json(folder / "seen.json") if self.config.unseen else [])
+
+
+class Blender(Model):
+    def __init__(self, config: BlendConfig, seen: list[str]) -> None:
+        self.config, self.seen = config, seen
+        self.weights = np.array(config.weights or [1.0] * len(config.inputs))
+        self.scale = config.unseen.scale if config.unseen else None
+
+    def survey(self, shards: Iterator[Shard]) -> None:
+        if not self.config.unseen or self.config.unseen.share is None:
+            return
+        # A query's first pick turns unseen once the scale passes its best seen over its best unseen.
+        tipping = []
+        for shard in shards:
+            scores = self._mixed(shard)
+            logs, unseen = scores.log_probabilities, self._unseen(shard.data, scores)
+            best_seen, best_unseen = (scores.runs.max(np.where(side, logs, -np.inf)) for side in (~unseen, unseen))
+            tipping.append((best_seen - best_unseen).clip(-30, 30))
+        self.scale = float(np.exp(np.quantile(np.concatenate(tipping), self.config.unseen.share)))
+
+    def __call__(self, shard: Shard) -> Scores:
+        scores = self._mixed(shard)
+        if self.scale is not None:
+            pairs, runs = scores.pairs, scores.runs
+            logits = scores.log_probabilities + np.log(self.scale) * self._unseen(shard.data, scores)
+            mass = runs.spread(runs.sum(pairs["probability"].to_numpy()))
+            scaled = Scores.ranked(pairs["query"], pairs["item"], logits, mass * runs.softmax(logits))
+            scores = replace(scores, pairs=scaled.pairs)
+        return scores.top(self.config.listed(shard.data))
+
+    def _mixed(self, shard: Shard) -> Scores:
+        rankings = [shard.inputs[name] for name in self.config.inputs]
+        if self.config.method != "vectors":
+            return mix(rankings, self.weights, self.config.method)
+
+        def joined(tables: list[pd.DataFrame]) -> torch.Tensor:
+            scales = np.sqrt(self.weights / self.weights.sum())
+            scaled = [table.to_numpy() * scale for table, scale in zip(tables, scales, strict=True)]
+            return torch.tensor(np.hstack(scaled), dtype=torch.float32)
+
+        queries = joined([each.vectors("query", shard.data.queries.index) for each in rankings])
+        items = joined([each.vectors("item", shard.data.items.index) for each in rankings])
+        return search_vectors(shard.data, queries, items, self.config.temperature, self.config.listed(shard.data))
+
+    def _unseen(self, data: RankingSet, scores: Scores) -> Array:
+        return np.asarray(~data.items["id"].isin(self.seen).to_numpy()[data.rows("item", scores.pairs["item"])])

@@ -1,0 +1,99 @@
+"""Scores made elsewhere, such as a teammate's, checked against this run's ids and folds."""
+
+from functools import cache
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import pandas as pd
+from pydantic import PositiveFloat
+
+from rankstack.backbones.runtime import Runtime
+from rankstack.core.arrays import Runs
+from rankstack.core.data import RankingSet
+from rankstack.core.errors import UserError
+from rankstack.core.files import content_digest
+from rankstack.core.scores import Scores
+from rankstack.core.settings import Affects, Location
+from rankstack.core.shard import Shard
+from rankstack.core.tables import Table, read_table
+from rankstack.stages.base import Model, RecallConfig, Stage
+
+
+class ImportConfig(RecallConfig):
+    train_scores: Annotated[Location, Affects.NOTHING]
+    """A table of query_id, item_id, score and fold, with out-of-fold scores. A run writes its `folds.csv`."""
+    test_scores: Annotated[Location, Affects.NOTHING]
+    """The same for the test queries, without the fold."""
+    label_free: bool = False
+    """Vouch that no training label went into the scores, so that they need no fold column."""
+    temperature: PositiveFloat = 1.0
+    """Probabilities are a softmax of the scores over this, unless the table has a probability column."""
+
+
+class Import(Stage[ImportConfig]):
+    Config = ImportConfig
+
+    def fingerprint(self) -> object:
+        return content_digest(self.config.train_scores)
+
+    def test_fingerprint(self) -> object:
+        return content_digest(self.config.test_scores)
+
+    def check(self, data: RankingSet, folds: pd.Series) -> None:
+        _read(self.config.test_scores)
+        table = _read(self.config.train_scores)
+        queries, items = table.rows["query_id"], table.rows["item_id"]
+        table.refuse(~queries.isin(data.queries["id"]), "query_id", "is not a training query.")
+        table.refuse(~items.isin(data.items["id"]), "item_id", "is not an item.")
+        if self.config.label_free:
+            return
+        if "fold" not in table.rows:
+            raise UserError(
+                f"{table.path} needs a fold column, to show that its scores are out of fold. "
+                f"If no training label went into them, set stages.{self.name}.label_free=true."
+            )
+        ours = queries.map(folds.set_axis(data.column("query", "id", folds.index)))
+        problem = "is not this query's fold here, so its score may have seen its label. Score on folds.csv's folds."
+        table.refuse(ours.notna() & (table.numbers("fold") != ours), "fold", problem)
+
+    def load(self, folder: Path, runtime: Runtime) -> Model:
+        return Imported(self.config)
+
+
+class Imported(Model):
+    def __init__(self, config: ImportConfig) -> None:
+        self.config = config
+        self.read = cache(_read)
+
+    def __call__(self, shard: Shard) -> Scores:
+        data = shard.data
+        table = self.read(self.config.test_scores if shard.fold is None else self.config.train_scores)
+        if len(missing := data.queries["id"][~data.queries["id"].isin(table.rows["query_id"])]):
+            raise UserError(
+                f"{table.path} has no scores for {len(missing)} queries, such as {missing.iloc[0]!r}. "
+                "If it covers only some folds, list them under the stage's folds."
+            )
+        rows = table.rows[table.rows["query_id"].isin(data.queries["id"])]
+        query = pd.Index(data.queries["id"]).get_indexer(rows["query_id"])
+        item = pd.Index(data.items["id"]).get_indexer(rows["item_id"])
+        foreign = (item < 0) | (data.items["pool"].to_numpy()[item] != data.queries["pool"].to_numpy()[query])
+        table.refuse(pd.Series(foreign, rows.index), "item_id", "is not in this query's pool.")
+
+        order = np.argsort(query, kind="stable")
+        rows, query, item = rows.take(order), query[order], item[order]
+        softmax = Runs(query).softmax(rows["score"].to_numpy() / self.config.temperature)
+        scores = Scores.ranked(
+            data.queries.index[query], data.items.index[item], rows["score"], rows.get("probability", softmax)
+        )
+        return scores.top(self.config.listed(data))
+
+
+def _read(path: Path) -> Table:
+    table = read_table(path, ["query_id", "item_id", "score"], optional=["fold", "probability"])
+    rows = table.rows.assign(query_id=table.ids("query_id"), item_id=table.ids("item_id"), score=table.numbers("score"))
+    table.refuse(rows.duplicated(["query_id", "item_id"]), "item_id", "is scored twice for this query.")
+    if "probability" in rows:
+        rows["probability"] = table.numbers("probability")
+        table.refuse(~rows["probability"].between(0, 1), "probability", "is not between 0 and 1.")
+    return Table(path, rows)

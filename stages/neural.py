@@ -1,0 +1,221 @@
+"""The stages that train a head: one for retrievers, one for rerankers."""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, TypeVar
+
+import numpy as np
+import pandas as pd
+import torch
+from pydantic import create_model
+
+from rankstack.backbones.runtime import Runtime
+from rankstack.core.arrays import Runs, chunks
+from rankstack.core.data import Side
+from rankstack.core.errors import UserError
+from rankstack.core.files import write_json
+from rankstack.core.metrics import pooled
+from rankstack.core.progress import progress
+from rankstack.core.scores import Scores
+from rankstack.core.settings import Affects
+from rankstack.core.shard import Shard
+from rankstack.core.templates import Template
+from rankstack.heads.base import Head, HeadConfig, Reranker, Retriever, Setup, Trainable
+from rankstack.stages.base import Job, Model, RecallConfig, RerankConfig, Stage, StageConfig
+from rankstack.stages.search import PerCatalogue, search_vectors
+from rankstack.stages.shortlist import merge, shortlist, slates_of
+from rankstack.trainers.folds import first_groups
+from rankstack.trainers.loop import Course, Trainer
+from rankstack.trainers.negatives import Negatives, Sampler, Teacher
+from rankstack.trainers.schedule import Schedule
+
+MINED_NEGATIVES = 3  # a retriever's default, where it has a stage to mine
+PAIRS_AT_ONCE = 16_384
+HISTORY = "history.json"
+
+
+class Training(Schedule):
+    negatives: Negatives = Negatives()
+    teacher: Teacher | None = None
+    """Distil an earlier stage's probabilities."""
+
+
+class NeuralConfig(HeadConfig, StageConfig):
+    init_from: Annotated[str | None, Affects.NOTHING] = None
+    """Start from an earlier stage's model, or from a folder with your own checkpoint or adapter."""
+    train: Training | None = Training()
+    """`null` uses the model as it is."""
+
+
+class RetrieverConfig(NeuralConfig, RecallConfig):
+    keep_vectors: Annotated[bool, Affects.OUTPUT] = False
+    """Store the vectors with the scores, for a `grid` or a `blend` of vectors."""
+
+
+class RerankerConfig(NeuralConfig, RerankConfig):
+    input: str
+    """The stage whose ranking it changes."""
+
+
+NeuralT = TypeVar("NeuralT", bound=NeuralConfig)
+
+
+def train_and_save(model: Trainable[Any], course: Course[Any], schedule: Schedule, job: Job, folder: Path) -> None:
+    trainer = Trainer(model, course, schedule, job.runtime, job.work)
+    history = trainer.train()
+    if trainer.accelerator.is_local_main_process:
+        model.save(folder)
+        write_json(folder / HISTORY, history)
+
+
+class NeuralStage(Stage[NeuralT]):
+    head: ClassVar[type[Head[Any]]]
+
+    @property
+    def training_sets(self) -> list[str]:
+        return self.config.train.data if self.config.train else []
+
+    @property
+    def fit_inputs(self) -> list[str]:
+        train = self.config.train
+        names = [*self.inputs, train.negatives.stage, train.teacher and train.teacher.stage] if train else []
+        return [name for name in dict.fromkeys(names) if isinstance(name, str)]
+
+    @property
+    def vector_inputs(self) -> list[str]:
+        return self.config.vectors_read()
+
+    @property
+    def watches_validation(self) -> bool:
+        train = self.config.train
+        return bool(train and train.evals and not train.patience)
+
+    def templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
+        return self.config.templates()
+
+    def fingerprint(self) -> object:
+        stops_on_metric = self.config.train and self.config.train.patience
+        return super().fingerprint(), stops_on_metric and self.task.config.model_dump()
+
+    def fit(self, job: Job, folder: Path) -> None:
+        train = self.config.train
+        if train is None:
+            if job.start:
+                shutil.copytree(job.start, folder, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
+            return
+        rows, watched = self._split(job, train)
+        torch.manual_seed(job.seed)
+        head = self.head(self.config, Setup(job.runtime, job.start, rows))
+        sampler = self._sampler(head, rows, train)
+        queries = rows.data.queries
+        units = queries["siblings"] if head.wants_siblings(rows.data) else queries.index
+        steps = train.steps(units.to_numpy(), queries["weight"].to_numpy(), job.seed)
+
+        def evaluate() -> float:
+            assert watched
+            scores = self.view(for_training=True).model(head)(watched.without_labels())
+            return pooled(self.task.measure(watched.data, scores))
+
+        course = Course(job.title, steps, sampler.batch, job.seed, self.task.metric, evaluate if watched else None)
+        train_and_save(head, course, train, job, folder)
+
+    def load(self, folder: Path, runtime: Runtime) -> Model:
+        return self.model(self.head(self.config, Setup(runtime, folder)).eval())
+
+    def average(self, folders: Sequence[Path], target: Path) -> None:
+        self.head.average(folders, target)
+
+    def model(self, head: Any) -> "Recall | Rerank":
+        raise NotImplementedError
+
+    def _sampler(self, head: Head[Any], rows: Shard, train: Training) -> Sampler:
+        raise NotImplementedError
+
+    def _split(self, job: Job, train: Training) -> tuple[Shard, Shard | None]:
+        """The rows to train on, and those to watch. A metric that decides anything never sees validation."""
+        rows = job.rows()
+        if train.patience:
+            groups = rows.data.queries["group"]
+            inner = first_groups(groups, math.ceil(train.inner_share * groups.nunique()))
+            if inner.all() or not inner.any():
+                raise UserError(f"{job.title}: train.inner_share leaves one side of the inner split empty.")
+            rows, watched = rows.select(~inner), rows.select(inner)
+            return rows, watched.select(watched.data.sample(train.eval_queries))
+        validation = job.validation
+        return rows, validation and validation.select(validation.data.sample(train.eval_queries))
+
+
+class Recall(Model):
+    def __init__(self, head: Retriever[Any], config: RetrieverConfig) -> None:
+        self.head, self.config = head, config
+        self.item_vectors = PerCatalogue(lambda data: head.embed(data, "item"))
+
+    @torch.no_grad()
+    def __call__(self, shard: Shard) -> Scores:
+        data = shard.data
+        queries, items = self.head.embed(data, "query"), self.item_vectors(data)
+        scores = search_vectors(data, queries, items, float(self.head.temperature()), self.config.listed(data))
+        if not self.config.keep_vectors:
+            return scores
+        return replace(
+            scores,
+            query_vectors=pd.DataFrame(queries.cpu().numpy(), data.queries.index),
+            item_vectors=pd.DataFrame(items.cpu().numpy(), data.items.index),
+        )
+
+
+class RetrieverStage(NeuralStage[RetrieverConfig]):
+    def model(self, head: Retriever[Any]) -> Recall:
+        return Recall(head, self.config)
+
+    def _sampler(self, head: Head[Any], rows: Shard, train: Training) -> Sampler:
+        default = MINED_NEGATIVES if train.negatives.stage else head.default_negatives(rows.data)
+        count = default if train.negatives.count is None else train.negatives.count
+        return Sampler(rows, train.negatives, count, train.teacher)
+
+
+class Rerank(Model):
+    def __init__(self, head: Reranker[Any], config: RerankerConfig) -> None:
+        self.head, self.config = head, config
+
+    @torch.no_grad()
+    def __call__(self, shard: Shard) -> Scores:
+        earlier = shard.inputs[self.config.input]
+        slates = slates_of(earlier.pairs[shortlist(earlier, self.config)])
+        if not slates:
+            return merge(earlier)
+        families = Runs(shard.data.column("query", "siblings", [slate.query for slate in slates]))
+        bounds = np.r_[families.starts, len(slates)]
+        verdicts = []
+        with progress("reranking", len(slates), "queries") as bar:
+            for cut in chunks(families.sum(np.array([len(slate.items) for slate in slates])), PAIRS_AT_ONCE):
+                verdicts.append(self.head.rescore(shard, slates[bounds[cut.start] : bounds[cut.stop]]))
+                bar.update(bounds[cut.stop] - bounds[cut.start])
+        pairs, outputs = zip(*verdicts, strict=True)
+        return merge(earlier, pd.concat(pairs), None if outputs[0] is None else pd.concat(outputs))
+
+
+class RerankerStage(NeuralStage[RerankerConfig]):
+    @property
+    def inputs(self) -> list[str]:
+        return list(dict.fromkeys([self.config.input, *self.config.stages_read(), *self.vector_inputs]))
+
+    def model(self, head: Reranker[Any]) -> Rerank:
+        return Rerank(head, self.config)
+
+    def _sampler(self, head: Head[Any], rows: Shard, train: Training) -> Sampler:
+        given = train.negatives
+        window = {"stage": given.stage or self.config.input, "depth": given.depth or self.config.train_depth}
+        count = head.default_negatives(rows.data) if given.count is None else given.count
+        return Sampler(rows, given.model_copy(update=window), count, train.teacher)
+
+
+def stage_for(head: type[Head[Any]]) -> type[Stage[Any]]:
+    """The stage that trains and applies this head. Its settings are the head's and the stage's together."""
+    base: Any = RetrieverStage if issubclass(head, Retriever) else RerankerStage
+    settings: Any = (head.Config, RetrieverConfig if base is RetrieverStage else RerankerConfig)
+    config = create_model(f"{head.__name__}StageConfig", __base__=settings)
+    return type(f"{head.__name__}Stage", (base,), {"head": head, "Config": config, "version": head.version})

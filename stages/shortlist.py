@@ -1,0 +1,48 @@
+"""What every reranker does around its scores: choose what to rescore, and merge without losing an item."""
+
+import numpy as np
+import pandas as pd
+
+from rankstack.core.arrays import Array, Runs
+from rankstack.core.scores import PAIR_TYPES, Scores
+from rankstack.heads.base import Slate
+from rankstack.stages.base import RerankConfig
+
+
+def shortlist(earlier: Scores, config: RerankConfig) -> Array:
+    """A mask of the pairs to rescore: the best items of each query that the earlier stage is unsure of."""
+    gate = config.train_gate if config.gate is None else config.gate
+    unsure = (earlier.runs.max(earlier.pairs["probability"].to_numpy()) < gate) | (gate == 1)
+    return np.asarray(earlier.runs.spread(unsure) & (earlier.ranks <= (config.depth or config.train_depth)))
+
+
+def slates_of(pairs: pd.DataFrame) -> list[Slate]:
+    runs, items, prior = Runs(pairs["query"].to_numpy()), pairs["item"].to_numpy(), pairs["probability"].to_numpy()
+    return [Slate(int(query), items[rows], prior[rows]) for query, rows in zip(runs.keys, runs.slices(), strict=True)]
+
+
+def merge(earlier: Scores, rescored: pd.DataFrame | None = None, outputs: pd.DataFrame | None = None) -> Scores:
+    """Put the rescored pairs first, and share out their earlier probability by a softmax of their scores.
+
+    The other items keep their order, score and probability, and an untouched query keeps its position.
+    """
+    pairs = earlier.pairs[list(PAIR_TYPES)].assign(rescored=False)
+    order = np.arange(len(pairs))
+    if rescored is not None and len(rescored):
+        rows = earlier.find(rescored["query"], rescored["item"])
+        rescored = rescored.set_axis(rows)[rows >= 0].sort_index()
+        runs, logits = Runs(rescored["query"].to_numpy()), rescored["score"].to_numpy(np.float32)
+        mass = runs.spread(runs.sum(pairs["probability"].to_numpy()[rescored.index]))
+        probability = (mass * runs.softmax(logits)).astype(np.float32)
+        pairs.loc[rescored.index, "score"] = logits
+        pairs.loc[rescored.index, "probability"] = probability
+        pairs.loc[rescored.index, "rescored"] = True
+        pairs = pairs.join(rescored.drop(columns=list(PAIR_TYPES), errors="ignore").astype(np.float32))
+        order = np.lexsort((np.where(pairs["rescored"], -pairs["score"], np.inf), pairs["query"]))
+
+    merged = Scores.listed(pairs.take(order))
+    outputs = pd.DataFrame(index=merged.outputs.index) if outputs is None else outputs.reindex(merged.outputs.index)
+    if "position" in earlier.outputs:
+        kept = earlier.outputs["position"].where(earlier.runs.sum(pairs["rescored"].to_numpy()) == 0)
+        outputs["position"] = outputs["position"].fillna(kept) if "position" in outputs else kept
+    return merged.with_outputs(outputs)

@@ -1,0 +1,1 @@
+"""One folder a task: read, describe, decode, measure, submit."""

@@ -1,0 +1,77 @@
+"""Google AI4Code: put a notebook's markdown cells back among its code cells."""
+
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+import pandas as pd
+
+from rankstack.core.data import RankingSet
+from rankstack.core.ordered import Decoding, positions
+from rankstack.core.scores import Scores
+from rankstack.core.settings import Settings
+from rankstack.core.task import Task
+from rankstack.tasks.ai4code import competition
+from rankstack.tasks.ai4code.notebook import END, to_ranking_set
+
+
+class AI4CodeConfig(Settings):
+    decode: Decoding = "median"
+    """How a markdown cell's probabilities over the gaps become its position."""
+    end_text: str = "end of notebook"
+    """The made-up code cell that stands for the gap after the last real one."""
+
+
+class AI4Code(Task[AI4CodeConfig]):
+    """A query is a markdown cell. An item is the gap before a code cell, or the notebook's end."""
+
+    Config = AI4CodeConfig
+    metric = "Kendall tau"
+    sample = Path(__file__).parent / "sample"
+    wording: ClassVar[dict[str, str]] = {
+        "query": "{markdown:64}",
+        "item": "{code:64}",
+        "instruction": "A markdown cell was taken out of a Python notebook. Find the code cell that came next.",
+    }
+
+    def read_train(self, path: Path) -> RankingSet:
+        return to_ranking_set(competition.read_train(path), self.config.end_text)
+
+    def read_test(self, path: Path) -> RankingSet:
+        return to_ranking_set(competition.read_test(path), self.config.end_text)
+
+    def measure(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
+        """The competition pools inversions, which is a mean of notebooks' taus weighted by n(n-1)."""
+        guessed = positions(data, scores, self.config.decode).to_numpy()
+        true = data.labels["position"].to_numpy()
+        rows = {}
+        for queries, gaps in data.pools():
+            code = _code_positions(gaps)
+            truth = np.r_[code, true[queries]][_merged(code, guessed[queries])]
+            pairs = len(truth) * (len(truth) - 1)
+            inversions = np.triu(truth[:, None] > truth[None, :]).sum()
+            rows[data.queries.index[queries.start]] = (1 - 4 * inversions / max(pairs, 1), pairs)
+        return pd.DataFrame.from_dict(rows, orient="index", columns=["value", "weight"])
+
+    def decode(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
+        guessed = positions(data, scores, self.config.decode).to_numpy()
+        markdown, gap_cells = data.queries["cell"].to_numpy(), data.items["cell"].to_numpy()
+        queries_by_pool = {gaps.start: queries for queries, gaps in data.pools()}
+        ends = np.flatnonzero(gap_cells == END)
+        orders = []
+        for gaps in map(slice, np.r_[0, ends[:-1] + 1], ends + 1):
+            queries = queries_by_pool.get(gaps.start, slice(0))
+            cells = np.r_[gap_cells[gaps][:-1], markdown[queries]]
+            orders.append(" ".join(cells[_merged(_code_positions(gaps), guessed[queries])]))
+        notebooks = data.items["pool_id"].to_numpy()[ends]
+        return pd.DataFrame({"id": notebooks, "cell_order": orders}, index=notebooks)
+
+
+def _code_positions(gaps: slice) -> np.ndarray:
+    """Code cells lie on the boundaries between the gaps."""
+    count = gaps.stop - gaps.start
+    return np.arange(1, count) / count
+
+
+def _merged(code: np.ndarray, markdown: np.ndarray) -> np.ndarray:
+    return np.argsort(np.r_[code, markdown], kind="stable")

@@ -1,0 +1,1 @@
+"""The training loop, and what feeds it: folds, negatives and GBDT fitting."""
