@@ -74,7 +74,7 @@ def read_set(name: str, config: ExternalSet, folder: Path, task: Task[Any], trai
     repeated = (rows[config.distinct].nunique(axis=1) < len(config.distinct)) & ~unlabelled
     if unlabelled.any() or repeated.any():
         say(
-            f"{name}: left out {unlabelled.sum()} rows with no label and {repeated.sum()} whose distinct fields are equal"
+            f"{name}: left out {unlabelled.sum()} rows with no label and {repeated.sum()} with equal fields"
         )
     return as_training_set(name, rows[~unlabelled & ~repeated], train, own_items)
 

@@ -89,7 +89,7 @@ class Fitting:
 
     def _key(self, name: str, fold: int | None, parts: list[Part], start: Fitted | None) -> str:
         stage = self.graph.stages[name]
-        read = (*stage.fit_inputs, *self.graph.fields(name))
+        read = self.graph.fit_reads(name)
         rows = [
             (
                 part.key,
@@ -113,12 +113,12 @@ class Fitting:
     ) -> None:
         stage, recipe = self.graph.stages[name], self.graph.recipe
         start_folder = start.folder() if start else None
-        readers = [self.scoring.reader(name, stage.fit_inputs, part, for_training=True) for part in parts]
+        readers = [self.scoring.reader(self.graph.fit_reads(name), part, for_training=True) for part in parts]
         size = sum(len(part.data.queries) for part in parts)
         watched = None
         if stage.watches_validation and (fold is not None or not self.graph.trains_per_fold(name)):
             part = self.data.folds[self.graph.reported_folds[0] if fold is None else fold]
-            watched = self.scoring.reader(name, stage.inputs, part, for_training=True)(0)
+            watched = self.scoring.reader(self.graph.reads(name), part, for_training=True)(0)
 
         def shards() -> Iterator[Shard]:
             for part, read in zip(parts, readers, strict=True):

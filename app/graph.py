@@ -9,8 +9,9 @@ from typing import Any
 import pandas as pd
 
 from rankstack import registry
-from rankstack.core.data import RankingSet, Side
+from rankstack.core.data import SIDES, RankingSet, Side
 from rankstack.core.errors import UserError, unknown
+from rankstack.core.templates import Template
 from rankstack.recipe import Recipe, about
 from rankstack.stages.base import TRAIN, Product, Stage
 
@@ -50,10 +51,12 @@ class Graph:
     def last(self) -> str:
         return self.recipe.until or self.recipe.submit or self.rankers[-1]
 
-    def fields(self, name: str) -> list[str]:
-        """The stages whose text this stage's templates read."""
-        read = [slot.field for template, _ in self.stages[name].templates() for slot in template.slots]
-        return [field for field in dict.fromkeys(read) if field in self._making("a field")]
+    def reads(self, name: str) -> list[str]:
+        """The stages whose scores or text this stage reads when it is applied."""
+        return [*self.stages[name].inputs, *self._fields_in(self.stages[name].templates())]
+
+    def fit_reads(self, name: str) -> list[str]:
+        return [*self.stages[name].fit_inputs, *self._fields_in(self.stages[name].fit_templates())]
 
     def start(self, name: str) -> str | None:
         """The stage whose model this one starts from."""
@@ -61,13 +64,12 @@ class Graph:
         return start if start in self.stages else None
 
     def needs(self, name: str) -> list[str]:
-        stage = self.stages[name]
-        made_rows = [each for each in stage.training_sets if each in self.stages]
-        return [*stage.inputs, *stage.fit_inputs, *self.fields(name), *made_rows, *filter(None, [self.start(name)])]
+        made_rows = [each for each in self.stages[name].training_sets if each in self.stages]
+        return [*self.reads(name), *self.fit_reads(name), *made_rows, *filter(None, [self.start(name)])]
 
     def cascade(self, name: str) -> list[str]:
         """The stages that run, in order, to give this stage's scores for new data."""
-        return _upstream([name], lambda each: [*self.stages[each].inputs, *self.fields(each)])
+        return _upstream([name], self.reads)
 
     def trains_per_fold(self, name: str) -> bool:
         """Whether real labels reach its model, which must then leave out the fold that it validates."""
@@ -98,14 +100,17 @@ class Graph:
 
     def check_templates(self, data: RankingSet) -> None:
         made = {name: self.stages[name].config.side for name in self._making("a field")}
-        sides: tuple[Side, ...] = ("query", "item")
-        fields = {side: [*data.fields(side), *(name for name in made if made[name] == side)] for side in sides}
+        fields = {side: [*data.fields(side), *(name for name in made if made[name] == side)] for side in SIDES}
         for name in self.order:
             with about(f"stages.{name}"):
                 if name in made and fields[made[name]].count(name) > 1:
                     raise UserError("the task has a field of this name. Rename the stage.")
-                for template, readable in self.stages[name].templates():
+                for template, readable in self.stages[name].fit_templates():
                     template.check({side: fields[side] for side in readable}, data.ordered)
+
+    def _fields_in(self, templates: list[tuple[Template, tuple[Side, ...]]]) -> list[str]:
+        read = dict.fromkeys(slot.field for template, _ in templates for slot in template.slots)
+        return [field for field in read if field in self._making("a field")]
 
     def _making(self, product: Product) -> list[str]:
         return [name for name, stage in self.stages.items() if stage.makes == product]

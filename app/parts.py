@@ -16,6 +16,7 @@ from rankstack.core.errors import UserError
 from rankstack.core.files import digest
 from rankstack.graph import Graph
 from rankstack.recipe import about
+from rankstack.stages.base import ROWS
 from rankstack.trainers.folds import assign_folds, first_groups
 
 TEST = "test"
@@ -82,7 +83,7 @@ class TrainingData:
         """The rows that a stage makes, which need not exist yet."""
 
         def load() -> RankingSet:
-            rows = pd.read_parquet(folder() / "rows.parquet")
+            rows = pd.read_parquet(folder() / ROWS)
             return self._beside(name, external.as_training_set(name, rows, self.folds[0].data))
 
         return Part(name, digest(key, self._offsets[name]), key, load)

@@ -36,10 +36,8 @@ def plan(recipe: str | Path, *overrides: str, **settings: Any) -> Plan:
         loaded.runtime.torch_device()
     except UserError as problem:
         lacking.append(str(problem))
-    files = [
-        (loaded.extra or Path()) / each.path.expanduser()
-        for each in (*loaded.sets.values(), *loaded.item_text.values())
-    ]
+    paths = [each.path for each in loaded.sets.values()] + [each.path for each in loaded.item_text.values()]
+    files = [(loaded.extra or Path()) / path.expanduser() for path in paths]
     absent = [f"provide {path}; extra=DIR says where such files are." for path in files if not path.exists()]
 
     fitting = None

@@ -44,7 +44,8 @@ def predict(run: str | Path, *overrides: str, output: str | Path | None = None, 
     }
     for name in cascade:
         with about(f"stages.{name}"):
-            graph.stages[name].check_environment()
+            if backbone := graph.stages[name].backbone:
+                backbone.check_extras()
     test = Part.of(TEST, with_item_text(task.read_test(source), saved.item_text()))
 
     with tempfile.TemporaryDirectory(prefix="rankstack-") as scratch:

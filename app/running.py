@@ -11,7 +11,7 @@ import yaml
 
 from rankstack import display, layering
 from rankstack.cache import Cache
-from rankstack.core.files import digest, write_json
+from rankstack.core.files import digest, read_json, write_json
 from rankstack.core.progress import say
 from rankstack.fitting import TRAINING, Fitting
 from rankstack.graph import Graph
@@ -19,6 +19,7 @@ from rankstack.parts import TEST, Part, TrainingData
 from rankstack.readiness import pin_models
 from rankstack.recipe import Recipe
 from rankstack.saved_run import check_output, writing_run
+from rankstack.stages.base import REPORT
 from rankstack.submission import with_ids, write_submission
 from rankstack.validation import Validation, validate
 
@@ -142,13 +143,14 @@ def _metrics(fitting: Fitting, validations: dict[str, Validation], submitted: st
     parts = [fitting.data.folds[fold] for fold in graph.reported_folds]
     stages = {}
     for name in graph.order:
-        for model in fitting.fold_models(name):
-            if fitting.cache.has(model.key):
-                model.folder()  # so that its time counts where only its scores were needed
+        # Looking at a model also counts its time, where only its cached scores were needed.
+        folders = [model.folder() for model in fitting.fold_models(name) if fitting.cache.has(model.key)]
+        reports = [read_json(folder / REPORT) for folder in folders if (folder / REPORT).is_file()]
         uses = [use for use in fitting.cache.uses.values() if use.stage == name]
         stages[name] = {
             "kind": graph.stages[name].config.kind,
             **(validations[name].figures(recipe.unseen_share) if name in validations else {}),
+            **({"reports": reports} if reports else {}),
             "seconds": sum(use.seconds for use in uses),
             "training_seconds": sum(use.seconds for use in uses if use.purpose == TRAINING),
             "test_seconds": sum(use.seconds for use in uses if use.purpose == TEST),

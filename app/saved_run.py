@@ -10,6 +10,7 @@ import pandas as pd
 from filelock import FileLock
 
 from rankstack import layering
+from rankstack.backbones.api import KEY_VARIABLE
 from rankstack.core.errors import UserError
 from rankstack.core.files import files_under, read_json, write_json
 from rankstack.core.settings import Affects
@@ -118,6 +119,10 @@ class SavedRun:
 
 
 def _distrusted(stage: dict[str, Any]) -> dict[str, Any]:
-    """Only the person who loads a run may let it run a model's code."""
-    stage = stage | ({"init_from": None} if "init_from" in stage else {})
-    return layering.merged(stage, {"backbone": {"trust_remote_code": False}}) if stage.get("backbone") else stage
+    """Only the person who loads a run may let it run a model's code, or send their key and data to a server."""
+    cleared = {
+        "init_from": None,
+        "backbone": {"trust_remote_code": False},
+        "api": {"base_url": None, "key_variable": KEY_VARIABLE},
+    }
+    return layering.merged(stage, {key: value for key, value in cleared.items() if stage.get(key)})

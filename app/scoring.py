@@ -44,9 +44,7 @@ class Scoring:
         """One for each model that scores the part. Fit keys leave out the hardware, which only rounds."""
         if (known := (name, part.key, for_training, with_hardware)) not in self._keys:
             stage = self.graph.stages[name].view(for_training)
-            read = [
-                self.keys(each, part, for_training, with_hardware) for each in (*stage.inputs, *self.graph.fields(name))
-            ]
+            read = [self.keys(each, part, for_training, with_hardware) for each in self.graph.reads(name)]
             hardware = stage.backbone and (stage.backbone.engine, self.runtime.device_type, str(self.runtime.dtype))
             common = (
                 stage.config.affecting(Affects.SCORING),
@@ -83,23 +81,25 @@ class Scoring:
         folder = self.folder(name, part)
         return ((data, Scores.read(folder, number)) for number, data in enumerate(part.shards))
 
-    def reader(self, name: str, inputs: Sequence[str], part: Part, for_training: bool) -> Callable[[int], Shard]:
-        """Reads a shard as a stage sees it. All that this takes is computed first, one model at a time."""
-        fields = {field: self.folder(field, part, for_training) for field in self.graph.fields(name)}
-        folders = {each: self.folder(each, part, for_training) for each in inputs}
+    def reader(self, stages: Sequence[str], part: Part, for_training: bool) -> Callable[[int], Shard]:
+        """Reads a shard with these stages' scores and text, all of which are computed first, one model at a time."""
+        folders = {name: self.folder(name, part, for_training) for name in stages}
 
         def read(number: int) -> Shard:
-            data = part.shards[number]
-            for field, folder in fields.items():
-                data = Field.read(folder, number).added_to(data, field)
-            return Shard(data, {each: Scores.read(folder, number) for each, folder in folders.items()}, part.fold)
+            data, inputs = part.shards[number], {}
+            for name, folder in folders.items():
+                if self.graph.stages[name].makes == "scores":
+                    inputs[name] = Scores.read(folder, number)
+                else:
+                    data = Field.read(folder, number).added_to(data, name)
+            return Shard(data, inputs, part.fold)
 
         return read
 
     def release(self) -> None:
         """Free the loaded model's memory."""
         if self._loaded:
-            self._loaded.popitem()[1].close()
+            self._loaded.clear()
             gc.collect()
             torch.cuda.empty_cache()
 
@@ -113,7 +113,7 @@ class Scoring:
 
     def _apply(self, stage: Stage[Any], fitted: Fitted, key: str, part: Part, for_training: bool) -> Path:
         def build(result: Path, _: Path) -> None:
-            read, numbers = self.reader(stage.name, stage.inputs, part, for_training), range(len(part.shards))
+            read, numbers = self.reader(self.graph.reads(stage.name), part, for_training), range(len(part.shards))
             model = self.load(stage, fitted)
             title = f"{stage.name} on {part.name}"
             with about(f"stages.{stage.name}"), progress(title, len(part.data.queries), "queries") as bar:

@@ -7,10 +7,8 @@ import torch
 
 from rankstack.core.arrays import Array
 
-PADDING_WORTH_A_PASS = 1 / 32  # of the budget: beyond it, another forward pass costs less than the padding
 
-
-def by_length(lengths: Sequence[int] | Array, budget: int) -> list[Array]:
+def by_length(lengths: Sequence[int] | Array, budget: int, most_padding: int) -> list[Array]:
     """Group indices, longest first, so that an out-of-memory error comes at once."""
     sizes = np.asarray(lengths)
     order = np.argsort(-sizes, kind="stable")
@@ -19,7 +17,7 @@ def by_length(lengths: Sequence[int] | Array, budget: int) -> list[Array]:
     while start < len(order):
         width = max(int(sizes[order[start]]), 1)
         fitting = order[start : start + max(budget // width, 1)]
-        count = int(np.searchsorted(np.cumsum(width - sizes[fitting]), budget * PADDING_WORTH_A_PASS, "right"))
+        count = int(np.searchsorted(np.cumsum(width - sizes[fitting]), most_padding, "right"))
         groups.append(fitting[: max(count, 1)])
         start += len(groups[-1])
     return groups

@@ -111,7 +111,8 @@ class Decoder(Transformer):
         torch.manual_seed(sampling.seed)
         replies = {}
         # Generation holds only keys and values for each token, so many more tokens fit.
-        for group in by_length([len(each.ids) + sampling.max_tokens for each in prompts], 8 * self.batch_tokens):
+        budget = 8 * self.batch_tokens
+        for group in by_length([len(each.ids) + sampling.max_tokens for each in prompts], budget, budget):
             backwards = [prompts[index].ids[::-1] for index in group]
             with self.runtime.autocast(), quietly():
                 generated = self.model.generate(

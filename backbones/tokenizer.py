@@ -142,9 +142,9 @@ class Tokenizer:
         for (piece, budget), text, encoding in zip(budgets.items(), texts, encodings, strict=True):
             if len(encoding) > budget > 0:
                 if (piece.budget or 0) > 0:
-                    text = text[: encoding.token_to_chars(budget - 1)[1]]
+                    text = text[: encoding.offsets[budget - 1][1]]
                 else:
-                    text = text[encoding.token_to_chars(len(encoding) - budget)[0] :]
+                    text = text[encoding.offsets[-budget][0] :]
             cut[piece] = (text, min(len(encoding), budget))
         return cut
 

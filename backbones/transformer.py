@@ -4,18 +4,22 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recomputed
 
+from rankstack.backbones import unpadded
 from rankstack.backbones.adapters import load_adapter, new_adapter, save_adapter
 from rankstack.backbones.batching import by_length, in_original_order, pad
 from rankstack.backbones.checkpoint import Checkpoint, quietly
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
-from rankstack.core.arrays import Array
+from rankstack.core.arrays import Array, chunks
 from rankstack.core.errors import UserError
 from rankstack.core.progress import progress
+
+PASS_COST = 32  # one more forward pass costs about as much as padding of the token budget over this
 
 Reader = Callable[[Any, Tensor, Array], Tensor]
 """From the model's output, the attention mask and the sequences' indices: one row for each sequence."""
@@ -55,6 +59,11 @@ class Transformer(nn.Module):
             weight.requires_grad_(True)
         if trainable and config.gradient_checkpointing:
             model.gradient_checkpointing_enable({"use_reentrant": False})
+        self._unpadded = model.config.model_type in unpadded.MODELS
+        if self._unpadded:
+            unpadded.unpad(model)
+        elif trainable and unpadded.fused_backward_is_slow(runtime.device_type, runtime.dtype):
+            model.set_attn_implementation("eager")
         self.model: Any = model
         self._adapted = [adapted]  # in a list, so that its weights are registered once
 
@@ -77,13 +86,7 @@ class Transformer(nn.Module):
         """One float32 row for each sequence, as if each had been run alone. `model` may name a part."""
 
         def forward(group: Array) -> Tensor:
-            batch = [sequences[index] for index in group]
-            inputs = {
-                "input_ids": pad([each.ids for each in batch], self.tokenizer.pad_id, self.device),
-                "attention_mask": pad([[1] * len(each.ids) for each in batch], 0, self.device),
-            }
-            if batch[0].segments:
-                inputs["token_type_ids"] = pad([each.segments or [] for each in batch], 0, self.device)
+            inputs = self.inputs([sequences[index] for index in group])
             with self.runtime.autocast():
                 output = (model or self.model)(**inputs)
             return read(output, inputs["attention_mask"], group).float()
@@ -91,10 +94,23 @@ class Transformer(nn.Module):
         groups, results = self.in_micro_batches([len(each.ids) for each in sequences], forward)
         return in_original_order(results, groups)
 
+    def inputs(self, batch: Sequence[Tokens]) -> dict[str, Tensor]:
+        inputs = {
+            "input_ids": pad([each.ids for each in batch], self.tokenizer.pad_id, self.device),
+            "attention_mask": pad([[1] * len(each.ids) for each in batch], 0, self.device),
+        }
+        if batch[0].segments:
+            inputs["token_type_ids"] = pad([each.segments or [] for each in batch], 0, self.device)
+        return inputs
+
     def in_micro_batches(
         self, lengths: Sequence[int], forward: Callable[[Array], Tensor]
     ) -> tuple[list[Array], list[Tensor]]:
-        groups = by_length(lengths, self.batch_tokens)
+        if self._unpadded:
+            order = np.argsort(-np.asarray(lengths), kind="stable")
+            groups = [order[cut] for cut in chunks(np.asarray(lengths)[order], self.batch_tokens)]
+        else:
+            groups = by_length(lengths, self.batch_tokens, self.batch_tokens // PASS_COST)
         if torch.is_grad_enabled():
             # Gradient caching: keep only each micro-batch's result, and run it again for its backward pass.
             keep = self.cache_gradients

@@ -55,4 +55,5 @@ def chunks(sizes: Array, limit: int) -> list[slice]:
 
 def pair_keys(queries: Any, items: Any) -> Array:
     """One integer for each pair of a query key and an item key."""
-    return np.asarray(queries, np.int64) << 32 | np.asarray(items, np.int64)
+    keys: Array = np.asarray(queries, np.int64) << 32 | np.asarray(items, np.int64)
+    return keys

@@ -15,6 +15,7 @@ from rankstack.core.files import digest
 
 Side = Literal["query", "item"]
 
+SIDES: tuple[Side, ...] = ("query", "item")
 BOOKKEEPING = ("id", "pool", "pool_id", "group", "siblings", "siblings_id", "weight", "sources")
 QUERIES_A_SHARD = 2048
 PAIRS_A_SHARD = 500_000
@@ -114,7 +115,14 @@ class RankingSet:
 
     def numbers(self, side: Side) -> pd.DataFrame:
         """The numeric fields, which stages that take features use as they are."""
-        return self.table(side)[self.fields(side)].select_dtypes(["number", "bool"]).astype(np.float32)
+        return self._numbers[side]
+
+    @cached_property
+    def _numbers(self) -> dict[Side, pd.DataFrame]:
+        tables = {side: self.table(side)[self.fields(side)].select_dtypes(["number", "bool"]) for side in SIDES}
+        return {
+            side: pd.DataFrame(table.to_numpy(np.float32), table.index, table.columns) for side, table in tables.items()
+        }
 
     def rows(self, side: Side, keys: Any) -> Array:
         """The row numbers of these keys."""

@@ -97,10 +97,11 @@ class Scores:
         run = self.runs.keys.searchsorted(np.int32(query))
         return slice(self.runs.starts[run], self.runs.starts[run] + self.runs.sizes[run])
 
-    def vectors(self, side: Side, keys: Any) -> pd.DataFrame:
+    def vectors(self, side: Side, keys: Any) -> Array:
         table = self.query_vectors if side == "query" else self.item_vectors
         assert table is not None, "the stage graph checks that vectors are kept"
-        return table.loc[keys]
+        index = table.index.to_numpy()
+        return np.asarray(table.to_numpy()[index.searchsorted(np.asarray(keys, index.dtype))])
 
     def with_outputs(self, outputs: pd.DataFrame) -> Self:
         return replace(self, outputs=self.outputs.join(outputs.astype(np.float32)))
@@ -127,7 +128,12 @@ class Scores:
     @classmethod
     def read(cls, folder: Path, shard: int) -> Self:
         files = {name: shard_file(folder / name, shard) for name in cls.__dataclass_fields__}
-        return cls(**{name: pd.read_parquet(file) for name, file in files.items() if file.exists()})
+        tables = {name: pd.read_parquet(file) for name, file in files.items() if file.exists()}
+        # As one block, a table of vectors gives up its array without a copy.
+        vectors = {
+            name: pd.DataFrame(table.to_numpy(), table.index) for name, table in tables.items() if "vectors" in name
+        }
+        return cls(**tables | vectors)
 
 
 def shard_file(folder: Path, shard: int) -> Path:

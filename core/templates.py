@@ -95,7 +95,7 @@ class Template:
 
 
 def _values(data: RankingSet, side: Side, slot: Slot, keys: Any) -> list[str]:
-    keys, inside = np.asarray(keys), np.True_
+    keys, inside = np.asarray(keys), np.ones(len(keys), bool)
     if slot.offset:
         place = data.column("item", "place", keys) + slot.offset
         inside = (place >= 0) & (place < data.column("item", "item_count", keys))

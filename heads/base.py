@@ -61,7 +61,7 @@ class Trainable(nn.Module, ABC, Generic[BatchT]):
 
 @dataclass(frozen=True)
 class Slate:
-    """A query and the items to weigh for it. In training, the first item is a right answer."""
+    """A query and the items to weigh for it."""
 
     query: int
     items: Array
@@ -116,14 +116,16 @@ class Head(Trainable[Batch], Generic[SettingsT]):
     Config: ClassVar[type[HeadConfig]]
     version: ClassVar[int] = 1
     """Raise it when a change to the code changes results, so that cached ones aren't served."""
+    needs_answer: ClassVar[bool] = True
+    """Whether a training slate opens with a right answer. If not, it is the earlier ranking's top as it stands."""
 
     def __init__(self, config: SettingsT, setup: Setup) -> None:
         super().__init__()
         self.config = config
         self.device = setup.runtime.torch_device()
 
-    @abstractmethod
-    def default_negatives(self, data: RankingSet) -> int: ...
+    def default_negatives(self, data: RankingSet) -> int:
+        return EVERY_ITEM
 
     def wants_siblings(self, data: RankingSet) -> bool:
         """Whether sibling queries belong in one batch, because they share work or see each other."""

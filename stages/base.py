@@ -24,6 +24,7 @@ Final = Literal["mean_scores", "mean_adapters", "refit"]
 
 TRAIN = "train"
 RECALL_DEPTH = 100
+ROWS, REPORT = "rows.parquet", "report.json"  # in a model's folder: rows that it made, and figures for metrics.json
 
 
 class StageConfig(Settings):
@@ -91,9 +92,6 @@ class Model(ABC):
     @abstractmethod
     def __call__(self, shard: Shard) -> Scores | Field: ...
 
-    def close(self) -> None:  # noqa: B027 - few models need it
-        """Let go of whatever garbage collection wouldn't, such as an engine's processes."""
-
 
 ConfigT = TypeVar("ConfigT", bound=StageConfig)
 
@@ -156,7 +154,11 @@ class Stage(ABC, Generic[ConfigT]):
         """Each template, with the sides whose fields it may read."""
         return []
 
-    def check(self, data: RankingSet, folds: pd.Series) -> None:  # noqa: B027 - few stages need it
+    def fit_templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
+        """The same, with any that it reads only while it trains."""
+        return self.templates()
+
+    def check(self, data: RankingSet, folds: pd.Series) -> None:
         """Refuse training data, whose labelled queries have these folds, that the stage can't work on."""
 
     def check_environment(self) -> None:
@@ -172,7 +174,7 @@ class Stage(ABC, Generic[ConfigT]):
         """The same for what only its test scores depend on."""
         return None
 
-    def fit(self, job: Job, folder: Path) -> None:  # noqa: B027 - some stages have nothing to save
+    def fit(self, job: Job, folder: Path) -> None:
         """Train, and save the model in `folder`."""
 
     def load(self, folder: Path, runtime: Runtime) -> Model:

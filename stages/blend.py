@@ -125,9 +125,9 @@ class Blender(Model):
         if self.config.method != "vectors":
             return mix(rankings, self.weights, self.config.method)
 
-        def joined(tables: list[pd.DataFrame]) -> torch.Tensor:
+        def joined(tables: list[Array]) -> torch.Tensor:
             scales = np.sqrt(self.weights / self.weights.sum())
-            scaled = [table.to_numpy() * scale for table, scale in zip(tables, scales, strict=True)]
+            scaled = [table * scale for table, scale in zip(tables, scales, strict=True)]
             return torch.tensor(np.hstack(scaled), dtype=torch.float32)
 
         queries = joined([each.vectors("query", shard.data.queries.index) for each in rankings])

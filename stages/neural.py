@@ -184,7 +184,8 @@ class Rerank(Model):
     @torch.no_grad()
     def __call__(self, shard: Shard) -> Scores:
         earlier = shard.inputs[self.config.input]
-        slates = slates_of(earlier.pairs[shortlist(earlier, self.config)])
+        chosen = shortlist(earlier, self.config)
+        slates = slates_of(earlier.pairs[chosen])
         if not slates:
             return merge(earlier)
         families = Runs(shard.data.column("query", "siblings", [slate.query for slate in slates]))
@@ -195,7 +196,10 @@ class Rerank(Model):
                 verdicts.append(self.head.rescore(shard, slates[bounds[cut.start] : bounds[cut.stop]]))
                 bar.update(bounds[cut.stop] - bounds[cut.start])
         pairs, outputs = zip(*verdicts, strict=True)
-        return merge(earlier, pd.concat(pairs), None if outputs[0] is None else pd.concat(outputs))
+        rescored = pd.concat(pairs)
+        # A head that shows siblings each other's items scores more pairs than it was asked to.
+        asked = np.r_[chosen, False][earlier.find(rescored["query"], rescored["item"])]
+        return merge(earlier, rescored[asked], None if outputs[0] is None else pd.concat(outputs))
 
 
 class RerankerStage(NeuralStage[RerankerConfig]):
@@ -210,7 +214,7 @@ class RerankerStage(NeuralStage[RerankerConfig]):
         given = train.negatives
         window = {"stage": given.stage or self.config.input, "depth": given.depth or self.config.train_depth}
         count = head.default_negatives(rows.data) if given.count is None else given.count
-        return Sampler(rows, given.model_copy(update=window), count, train.teacher)
+        return Sampler(rows, given.model_copy(update=window), count, train.teacher, head.needs_answer)
 
 
 def stage_for(head: type[Head[Any]]) -> type[Stage[Any]]:

@@ -29,8 +29,7 @@ def merge(earlier: Scores, rescored: pd.DataFrame | None = None, outputs: pd.Dat
     pairs = earlier.pairs[list(PAIR_TYPES)].assign(rescored=False)
     order = np.arange(len(pairs))
     if rescored is not None and len(rescored):
-        rows = earlier.find(rescored["query"], rescored["item"])
-        rescored = rescored.set_axis(rows)[rows >= 0].sort_index()
+        rescored = rescored.set_axis(earlier.find(rescored["query"], rescored["item"])).sort_index()
         runs, logits = Runs(rescored["query"].to_numpy()), rescored["score"].to_numpy(np.float32)
         mass = runs.spread(runs.sum(pairs["probability"].to_numpy()[rescored.index]))
         probability = (mass * runs.softmax(logits)).astype(np.float32)

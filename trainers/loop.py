@@ -50,6 +50,9 @@ class Trainer(Generic[BatchT]):
         self.process = Process(self.accelerator.process_index, self.accelerator.num_processes)
         self.parallel = self.accelerator.prepare_model(model)
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        if self.process.total == 1:  # DDP would expect the gradient to stay sparse
+            for backbone in model.transformers():
+                _accumulate_sparsely(backbone.model.get_input_embeddings())
         self.optimizer = _optimizer(model, schedule)
         self.scaler = torch.amp.GradScaler(runtime.device_type, enabled=runtime.dtype == torch.float16)
         self.checkpoint = work / "checkpoint.pt"
@@ -108,7 +111,7 @@ class Trainer(Generic[BatchT]):
     def accumulate(self, step: int, losses: list[Loss]) -> float:
         """Leave the step's gradient on the weights, and return its loss."""
         torch.manual_seed(self.course.seed + step * self.process.total + self.process.rank)
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad(set_to_none=False)
         # A process with nothing to do still has to join the others in averaging.
         losses = losses or [lambda: torch.stack([weight.sum() * 0 for weight in self.weights.values()]).sum()]
         values = []
@@ -163,13 +166,18 @@ class Trainer(Generic[BatchT]):
             say(f"{self.course.title}: resuming after step {len(self.history)}")
 
 
+def _accumulate_sparsely(embedding: torch.nn.Embedding) -> None:
+    """Add the rows that a pass used to a standing gradient, in place of making a vocabulary-sized one each pass."""
+    if embedding.weight.requires_grad:
+        embedding.sparse, embedding.weight.grad = True, torch.zeros_like(embedding.weight)
+
+
 def _optimizer(model: Trainable[Any], schedule: Schedule) -> torch.optim.Optimizer:
-    backbones = model.transformers()
-    pretrained = {id(weight) for backbone in backbones for weight in backbone.pretrained_weights()}
+    pretrained = {id(weight) for backbone in model.transformers() for weight in backbone.pretrained_weights()}
     groups: dict[tuple[float, float], list[torch.Tensor]] = {}
     for weight in model.parameters():
         if weight.requires_grad:
-            rate = schedule.rate if id(weight) in pretrained or not backbones else schedule.head_rate
+            rate = schedule.rate if id(weight) in pretrained else schedule.head_rate
             groups.setdefault((rate, schedule.weight_decay if weight.ndim > 1 else 0), []).append(weight)
     return torch.optim.AdamW(
         [{"params": weights, "peak": rate, "weight_decay": decay} for (rate, decay), weights in groups.items()],

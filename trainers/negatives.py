@@ -41,7 +41,10 @@ class Teacher(Settings):
 
 
 class Sampler:
-    def __init__(self, shard: Shard, negatives: Negatives, count: int, teacher: Teacher | None) -> None:
+    def __init__(
+        self, shard: Shard, negatives: Negatives, count: int, teacher: Teacher | None, answer_first: bool = True
+    ) -> None:
+        self.answer_first = answer_first
         self.shard, self.negatives, self.count, self.teacher = shard, negatives, count, teacher
         data = shard.data
         self.queries, self.pools = data.queries.index.to_numpy(), data.queries["pool"].to_numpy()
@@ -63,11 +66,16 @@ class Sampler:
         answer = rng.choice(answers, p=relevance / relevance.sum())
         if self.mined:
             ranks = self.mined.rows_of(query)
-            items, prior = self._mine(self.mined_items[ranks], self.mined_mass[ranks], answer, answers, rng)
+            items, prior = self.mined_items[ranks], self.mined_mass[ranks]
+            if self.answer_first:
+                items, prior = self._mine(items, prior, answer, answers, rng)
+            else:
+                items, prior = items[: self.negatives.depth], prior[: self.negatives.depth]
         else:
             items = np.r_[answer, self._draw(self.pools[row], answers, rng)]
             prior = np.full(len(items), 1 / len(items))
-        return Slate(int(query), items, prior, self._target(query, items), answers)
+        gains = (items[:, None] == answers) @ relevance
+        return Slate(int(query), items, prior, self._target(query, items, gains / (gains.sum() or 1)), answers)
 
     def _mine(
         self, ranked: Array, mass: Array, answer: int, answers: Array, rng: np.random.Generator
@@ -87,13 +95,12 @@ class Sampler:
             items = rng.choice(items, min(self.count + len(answers), len(items)), replace=False)
         return np.asarray(items[(items[:, None] != answers).all(1)][: self.count])
 
-    def _target(self, query: int, items: Array) -> Array:
-        target = np.eye(1, len(items))[0]
+    def _target(self, query: int, items: Array, target: Array) -> Array:
         if not self.teacher:
             return target
         scores = self.shard.inputs[self.teacher.stage]
         rows = scores.find(np.full(len(items), query), items)
-        if rows[0] < 0:  # the teacher never saw the answer, so it has no opinion worth learning
+        if not target[rows >= 0].any():  # the teacher never saw the answer, so it has no opinion worth learning
             return target
         logits = np.where(rows < 0, -np.inf, scores.log_probabilities[rows]) / self.teacher.temperature
         soft = np.exp(logits - logits.max())

@@ -17,9 +17,9 @@ class Schedule(Settings):
     batch_size: PositiveInt = 32
     """Queries a step, over all processes. Siblings that share work are never split."""
     rate: PositiveFloat = 1e-4
-    """AdamW's peak learning rate. It rises during the warm-up, then falls in a line to 0."""
+    """AdamW's peak learning rate for the backbone. It rises during the warm-up, then falls in a line to 0."""
     head_rate: PositiveFloat = 1e-3
-    """The peak rate of new layers on top of a backbone."""
+    """The peak rate of layers that start at random, such as all of a grid's."""
     warmup: Share = 0.1
     weight_decay: NonNegativeFloat = 0.01
     clip: PositiveFloat = 1.0

@@ -70,7 +70,7 @@ class AI4Code(Task[AI4CodeConfig]):
 def _code_positions(gaps: slice) -> np.ndarray:
     """Code cells lie on the boundaries between the gaps."""
     count = gaps.stop - gaps.start
-    return np.arange(1, count) / count
+    return np.asarray(np.arange(1, count) / count)
 
 
 def _merged(code: np.ndarray, markdown: np.ndarray) -> np.ndarray:

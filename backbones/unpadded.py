@@ -1,0 +1,88 @@
+"""Runs a BERT-like encoder's layers on one flat stream of tokens, so that its matrix products skip the padding.
+
+Only attention needs to know where sequences end. The stream is laid out in buckets of sequences of nearly one
+length, so that attention can view each bucket as an ordinary batch.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rankstack.backbones.batching import by_length
+
+ATTENTION = "rankstack_unpadded"
+# In these, positions enter through the embeddings alone, and attention goes through transformers' interface.
+MODELS = {"bert", "camembert", "electra", "roberta", "xlm-roberta"}
+PADDING_A_BUCKET = {"cpu": 48, "cuda": 2048}  # about what one more call to attention costs
+
+
+@dataclass(frozen=True)
+class Layout:
+    shape: torch.Size  # of the padded batch
+    tokens: Tensor  # where in that batch each token of the stream lies
+    masks: list[Tensor]  # one a bucket: sequences by 1 by 1 by length
+
+    @classmethod
+    def of(cls, mask: Tensor) -> "Layout":
+        lengths = mask.sum(1).cpu().numpy()
+        buckets = by_length(lengths, mask.numel(), PADDING_A_BUCKET[mask.device.type])
+        places = [rows[:, None] * mask.shape[1] + np.arange(lengths[rows[0]]) for rows in buckets]
+        tokens = torch.from_numpy(np.concatenate(places, axis=None)).to(mask.device)
+        real = mask.flatten()[tokens].bool().split([each.size for each in places])
+        return cls(
+            mask.shape, tokens, [each.view(len(rows), 1, 1, -1) for each, rows in zip(real, buckets, strict=True)]
+        )
+
+
+def unpad(model: Any) -> None:
+    """From outside, the model still takes and gives right-padded batches."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(ATTENTION, _attend)
+    AttentionMaskInterface.register(ATTENTION, lambda attention_mask, **_: attention_mask)
+    model.set_attn_implementation(ATTENTION)
+    model.base_model.encoder.register_forward_pre_hook(_flatten, with_kwargs=True)
+    model.base_model.encoder.register_forward_hook(_unflatten, with_kwargs=True)
+
+
+def _flatten(_: object, args: tuple[Tensor], kwargs: dict[str, Any]) -> tuple[tuple[Tensor], dict[str, Any]]:
+    layout = Layout.of(kwargs["attention_mask"])
+    return (args[0].flatten(0, 1).index_select(0, layout.tokens)[None],), kwargs | {"attention_mask": layout}
+
+
+def _unflatten(_: object, args: object, kwargs: dict[str, Any], output: Any) -> None:
+    layout, stream = kwargs["attention_mask"], output.last_hidden_state[0]
+    padded = stream.new_zeros(layout.shape.numel(), stream.shape[1]).index_copy_(0, layout.tokens, stream)
+    output.last_hidden_state = padded.view(*layout.shape, -1)
+
+
+def _attend(
+    _: object,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    dropout: float,
+    scaling: float,
+    **unused: object,
+) -> tuple[Tensor, None]:
+    sizes = [mask.numel() for mask in layout.masks]
+    streams = [each.squeeze(0).transpose(0, 1).split(sizes) for each in (query, key, value)]
+    attended = []
+    for mask, *pieces in zip(layout.masks, *streams, strict=True):
+        q, k, v = (piece.unflatten(0, (len(mask), -1)).transpose(1, 2) for piece in pieces)
+        if q.requires_grad and fused_backward_is_slow(q.device.type, q.dtype):
+            weights = ((q * scaling) @ k.mT).masked_fill_(~mask, -torch.inf).softmax(-1)
+            result = torch.nn.functional.dropout(weights, dropout) @ v
+        else:
+            result = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scaling)
+        attended.append(result.transpose(1, 2).flatten(0, 1))
+    return torch.cat(attended)[None], None
+
+
+def fused_backward_is_slow(device_type: str, dtype: torch.dtype) -> bool:
+    """On a CPU in bf16, it takes several times as long as plain matrix products do."""
+    return device_type == "cpu" and dtype == torch.bfloat16

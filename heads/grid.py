@@ -1,0 +1,168 @@
+"""A small network over a whole query-by-item table of earlier scores and cached vectors."""
+
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveInt
+from torch import Tensor
+
+from rankstack.core import ordered
+from rankstack.core.arrays import Array
+from rankstack.core.data import SIDES
+from rankstack.core.errors import UserError
+from rankstack.core.files import read_json, write_json
+from rankstack.core.scores import Scores
+from rankstack.core.settings import Share
+from rankstack.core.shard import Shard
+from rankstack.heads.base import Batch, HeadConfig, Loss, Process, Reranker, Setup, Slate, Verdict, cross_entropy
+from rankstack.heads.grid_network import GridNetwork, Inputs, Outputs, Sizes
+from rankstack.heads.sheet import Sheet, families
+
+SIZES = "grid.json"
+FLOOR = 1e-6
+
+
+class GridConfig(HeadConfig):
+    input: str
+    """The stage whose ranking it changes."""
+    features: list[str] = Field(default_factory=list)
+    """More stages whose scores it reads."""
+    vectors: list[str] = Field(default_factory=list)
+    """Two-tower stages whose vectors it reads. A frozen one is safest: all folds then share one space."""
+    width: int = Field(48, gt=0, multiple_of=4)
+    layers: PositiveInt = 4
+    vector_dropout: Share = 0.3
+    members: PositiveInt = 1
+    """Train this many networks side by side, and average them."""
+    before_weight: NonNegativeFloat = 1.0
+    """Of the loss on whether a query lies before or after each item's end, in an ordered pool."""
+    order_weight: NonNegativeFloat = 0.5
+    """Of the loss on the order of queries that share an item."""
+
+    def stages_read(self) -> list[str]:
+        return self.features
+
+    def vectors_read(self) -> list[str]:
+        return self.vectors
+
+
+class Grid(Reranker[GridConfig]):
+    Config = GridConfig
+    needs_answer = False
+
+    def __init__(self, config: GridConfig, setup: Setup) -> None:
+        super().__init__(config, setup)
+        self.stages = list(dict.fromkeys([config.input, *config.features, *config.vectors]))
+        if setup.training:
+            query, item = setup.training.data.labels.iloc[0][["query", "item"]].astype(int)
+            example = self._inputs(setup.training, Sheet.of([Slate(query, np.array([item]), np.ones(1))]))
+            self.sizes = Sizes.of(example, setup.training.data.ordered)
+        elif setup.start and (setup.start / SIZES).is_file():
+            self.sizes = Sizes(**read_json(setup.start / SIZES))
+        else:
+            raise UserError("a grid has no pretrained weights, so the stage has to train.")
+        networks = [
+            GridNetwork(self.sizes, config.width, config.layers, config.vector_dropout) for _ in range(config.members)
+        ]
+        self.networks = self.own_layers(torch.nn.ModuleList(networks), setup)
+
+    def losses(self, batch: Batch, process: Process) -> list[Loss]:
+        data = batch.shard.data
+
+        def loss(sheet: Sheet, inputs: Inputs) -> Tensor:
+            terms = []
+            for outputs in self._read(inputs):
+                terms.append(cross_entropy(outputs.pointer, self.tensor(sheet.target)))
+                if data.ordered:
+                    count = data.column("item", "item_count", sheet.items[:1])[0]
+                    places = self.tensor(data.column("item", "place", sheet.items))
+                    terms.append(self._order_loss(outputs, self.tensor(sheet.positions(data) * count), places))
+            return torch.stack(terms).sum() * (process.total / len(batch.slates) / len(self.networks))
+
+        sheets = map(Sheet.of, process.share(families(data, batch.slates)))
+        return [partial(loss, sheet, self._inputs(batch.shard, sheet)) for sheet in sheets]
+
+    def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict:
+        data, pairs, positions = shard.data, [], []
+        for sheet in map(Sheet.of, families(data, slates)):
+            members = self._read(self._inputs(shard, sheet))
+            probability = torch.stack([each.pointer.softmax(1) for each in members]).mean(0)
+            pairs.append(sheet.pairs(score=probability.clamp(min=1e-30).log().cpu().numpy()))
+            if data.ordered:
+                before, order = (torch.stack([each[part].sigmoid() for each in members]).mean(0) for part in (1, 2))
+                columns, inside = _decode(*(each.cpu().numpy() for each in (probability, before, order)))
+                place, count = (data.column("item", name, sheet.items[columns]) for name in ("place", "item_count"))
+                positions.append(pd.DataFrame({"position": (place + inside) / count}, index=sheet.queries))
+        return Verdict(pd.concat(pairs), pd.concat(positions) if positions else None)
+
+    def save(self, folder: Path) -> None:
+        self.save_layers(self.networks, folder)
+        write_json(folder / SIZES, self.sizes._asdict())
+
+    def _read(self, inputs: Inputs) -> list[Outputs]:
+        placed = Inputs(*(tensor.to(self.device) for tensor in inputs))
+        return [network(placed) for network in self.networks]
+
+    def _order_loss(self, outputs: Outputs, truth: Tensor, places: Tensor) -> Tensor:
+        """`truth` is each query's position, counted in items."""
+        surprise = partial(torch.nn.functional.binary_cross_entropy_with_logits, reduction="none")
+        # Each item on the wrong side is one inversion, so these are summed, and only scaled down a little.
+        before = surprise(outputs.before, (truth[:, None] < places + 1).float()).sum() / len(places) ** 0.5
+        together = (truth.floor()[:, None] == truth.floor()) & (truth[:, None] != truth)
+        order = (surprise(outputs.order, (truth[:, None] < truth).float()) * together).sum(1) / together.sum(1).clamp(
+            min=1
+        )
+        loss: Tensor = self.config.before_weight * before + self.config.order_weight * order.sum()
+        return loss
+
+    def _inputs(self, shard: Shard, sheet: Sheet) -> Inputs:
+        data = shard.data
+        cells = [channel for name in self.stages for channel in _channels(sheet, shard.inputs[name], data.ordered)]
+        queries = _squashed(data.numbers("query").to_numpy()[data.rows("query", sheet.queries)])
+        items = _squashed(data.numbers("item").to_numpy()[data.rows("item", sheet.items)])
+        if data.ordered:
+            place, count = (data.column("item", name, sheet.items) for name in ("place", "item_count"))
+            items = np.column_stack([items, ordered.centres(data, sheet.items), place == 0, place == count - 1])
+        query_vectors, item_vectors = (
+            [shard.inputs[name].vectors(side, keys) for name in self.config.vectors]
+            for side, keys in zip(SIDES, (sheet.queries, sheet.items), strict=True)
+        )
+        difference = np.sign(queries[:, None] - queries)
+        likeness = [np.sqrt(sheet.prior) @ np.sqrt(sheet.prior).T, *(each @ each.T for each in query_vectors)]
+        arrays = Inputs(
+            prior=np.log(sheet.prior.clip(FLOOR)),
+            cells=np.stack(cells, -1),
+            queries=queries,
+            items=items,
+            query_pairs=np.dstack([*likeness, np.eye(len(queries)), difference, difference == 0]),
+            query_vectors=np.hstack([np.empty((len(queries), 0)), *query_vectors]),
+            item_vectors=np.hstack([np.empty((len(items), 0)), *item_vectors]),
+        )
+        return Inputs(*(torch.from_numpy(array.astype(np.float32)) for array in arrays))
+
+
+def _channels(sheet: Sheet, scores: Scores, is_ordered: bool) -> list[Array]:
+    """One stage's view of each cell, in terms that don't depend on the scale of its scores."""
+    queries, items, probability = (scores.pairs[name].to_numpy() for name in ("query", "item", "probability"))
+    probability = sheet.spread(queries, items, probability, 0)
+    logs = np.log(probability.clip(FLOOR))
+    standard = (logs - logs.mean(1, keepdims=True)) / (logs.std(1, keepdims=True) + 0.1)
+    channels = [probability, logs / 5, standard / 2, (standard - standard.max(0)) / 2]
+    return [*channels, probability.cumsum(1) - 0.5] if is_ordered else channels
+
+
+def _squashed(numbers: Array) -> Array:
+    return np.asarray(np.nan_to_num(np.sign(numbers) * np.log1p(np.abs(numbers))) / 2)
+
+
+def _decode(probability: Array, before: Array, order: Array) -> tuple[Array, Array]:
+    """Each query's column, which is its median, and how far into that item it lies."""
+    reached = (probability.cumsum(1) + np.maximum.accumulate(before, 1)) / 2
+    columns = np.minimum((reached < 0.5).sum(1), reached.shape[1] - 1)
+    earlier = probability @ (1 - probability.cumsum(1)).T + (probability @ probability.T) * order  # row before column
+    together = columns[:, None] == columns
+    return columns, (0.5 + (earlier * together).sum(0) - earlier.diagonal()) / together.sum(0)

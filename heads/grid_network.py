@@ -1,0 +1,103 @@
+"""The grid's layers. They treat queries as a set, and items as a set or a sequence."""
+
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor, nn
+
+HEADS = 4
+PAIR_WIDTH = 16
+
+
+class Inputs(NamedTuple):
+    prior: Any  # queries by items: the earlier log-probabilities
+    cells: Any  # queries by items by channels
+    queries: Any
+    items: Any
+    query_pairs: Any  # queries by queries by channels
+    query_vectors: Any
+    item_vectors: Any
+
+
+class Outputs(NamedTuple):
+    pointer: Tensor  # logits over the items
+    before: Tensor  # logits that the query comes before each item's end
+    order: Tensor  # logits that the row's query comes before the column's, if they share an item
+
+
+class Sizes(NamedTuple):
+    cells: int
+    queries: int
+    items: int
+    query_pairs: int
+    vectors: int
+    ordered: bool
+
+    @classmethod
+    def of(cls, inputs: Inputs, ordered: bool) -> Self:
+        cells, queries, items, query_pairs, vectors = (each.shape[-1] for each in inputs[1:6])
+        return cls(cells, queries, items, query_pairs, vectors, ordered)
+
+
+class Block(nn.Module):
+    """A cell hears from its neighbours, from the rest of its row, and from like queries in its column."""
+
+    def __init__(self, width: int, reach: int) -> None:
+        super().__init__()
+        self.reach = reach  # to the neighbouring items; 0 where they have no order
+        self.norm = nn.LayerNorm(width)
+        self.guesses = nn.Linear(width, HEADS)
+        self.row = nn.Linear(HEADS * width, width)
+        self.match = nn.Linear(width, 2 * width)
+        self.pair_bias = nn.Linear(PAIR_WIDTH, HEADS)
+        self.mix = nn.Linear((4 if reach else 2) * width + 4 * HEADS, width)
+        self.out = nn.Linear(width, width)
+
+    def forward(self, cells: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self.norm(cells)
+        count, length, width = normed.shape
+        guesses = self.guesses(normed).softmax(1)
+        rows = self.row((guesses.mT @ normed).flatten(1))
+        beliefs = torch.stack([guesses, guesses.cumsum(1) if self.reach else guesses - guesses.amax(0)], -1)
+
+        asks, offers = self.match(rows).view(count, 2, HEADS, -1).permute(1, 2, 0, 3)
+        attention = (asks @ offers.mT / width + self.pair_bias(pairs).permute(2, 0, 1)).softmax(-1)
+        said = torch.cat([normed.view(count, length, HEADS, -1), beliefs], -1)
+        heard = [normed, beliefs.flatten(2), torch.einsum("hqs,sihc->qihc", attention, said).flatten(2)]
+        if self.reach:
+            padded = nn.functional.pad(normed, (0, 0, self.reach, self.reach))
+            heard += [padded[:, :length], padded[:, -length:]]
+        return cells + self.out(nn.functional.gelu(self.mix(torch.cat(heard, -1)) + rows[:, None])), rows
+
+
+class GridNetwork(nn.Module):
+    def __init__(self, sizes: Sizes, width: int, layers: int, vector_dropout: float) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout(vector_dropout)
+        self.vector_scale = sizes.vectors**0.5 / 4
+        self.cell = nn.Linear(sizes.cells, width)
+        # One more input each, a constant, since a task may have no numbers and a recipe no vectors.
+        self.query = nn.Linear(1 + sizes.queries + sizes.vectors, 2 * width)
+        self.item = nn.Linear(1 + sizes.items + sizes.vectors, 2 * width)
+        self.pair = nn.Sequential(nn.Linear(sizes.query_pairs, PAIR_WIDTH), nn.GELU())
+        self.blocks = nn.ModuleList(Block(width, sizes.ordered * (1, 1, 2, 4)[layer % 4]) for layer in range(layers))
+        self.readout = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2))
+        self.trust = nn.Parameter(torch.tensor(0.5))
+        self.lateness, self.pair_order = nn.Linear(2 * width, 1), nn.Linear(PAIR_WIDTH, 1)
+
+    def forward(self, inputs: Inputs) -> Outputs:
+        query, query_key = self.query(self._described(inputs.queries, inputs.query_vectors)).chunk(2, 1)
+        item, item_key = self.item(self._described(inputs.items, inputs.item_vectors)).chunk(2, 1)
+        cells = self.cell(inputs.cells) + query[:, None] + item + query_key[:, None] * item_key
+        pairs = self.pair(inputs.query_pairs)
+        for block in self.blocks:
+            cells, rows = block(cells, pairs)
+
+        pointer, before = self.readout(cells).unbind(-1)
+        pointer = pointer + self.trust * inputs.prior
+        before = before + pointer.softmax(1).cumsum(1).logit(1e-4)
+        order = self.pair_order(pairs)[..., 0] - self.lateness(torch.cat([rows, query], 1))
+        return Outputs(pointer, before, order - order.T)
+
+    def _described(self, numbers: Tensor, vectors: Tensor) -> Tensor:
+        return torch.cat([numbers.new_ones(len(numbers), 1), numbers, self.dropout(vectors) * self.vector_scale], 1)

@@ -1,0 +1,126 @@
+"""A causal model reads lettered options, and the letters' logits are the scores."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from string import ascii_lowercase, ascii_uppercase
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import Field, PositiveInt, model_validator
+from scipy.special import logsumexp
+from torch import Tensor
+
+from rankstack.backbones.checkpoint import Checkpoint
+from rankstack.backbones.decoder import load_engine
+from rankstack.backbones.tokenizer import Tokenizer, Tokens
+from rankstack.core.arrays import Array
+from rankstack.core.data import RankingSet
+from rankstack.core.settings import Affects
+from rankstack.core.shard import Shard
+from rankstack.core.templates import Piece
+from rankstack.heads.base import Batch, Loss, Process, Setup, Slate, Verdict, pairs_of
+from rankstack.heads.prompted import PromptedConfig, PromptedReranker
+
+LETTERS = ascii_uppercase + ascii_lowercase
+
+
+class ListwiseConfig(PromptedConfig):
+    options: Annotated[int, Field(ge=2, le=len(LETTERS))] = 25
+    """The most options in a prompt. A longer list is read in windows that slide up from its end."""
+    min_options: Annotated[int, Field(ge=2)] = 2
+    """Training shows a random number of options from this up, in a random order."""
+    carried: Annotated[PositiveInt | None, Affects.OUTPUT] = None
+    """How many of a window's best go on into the next; half if not set."""
+    orders: Annotated[PositiveInt, Affects.OUTPUT] = 1
+    """Average over this many orders of the options: as ranked, reversed, then shuffled."""
+    question: str = "Which candidate is right? Answer with its letter."
+
+    @model_validator(mode="after")
+    def _fits_a_window(self) -> Self:
+        if self.min_options > self.options or (self.carried or 0) >= self.options:
+            raise ValueError("min_options may be at most options, and carried must be below it.")
+        return self
+
+
+class Listwise(PromptedReranker[ListwiseConfig]):
+    Config = ListwiseConfig
+
+    def __init__(self, config: ListwiseConfig, setup: Setup) -> None:
+        super().__init__(config, setup)
+        checkpoint = Checkpoint(config.backbone, setup.start)
+        self.tokenizer = Tokenizer(checkpoint)
+        self.backbone = load_engine(checkpoint, self.tokenizer, "tokens", setup.runtime, setup.trainable)
+        self.letter_ids = self.tokenizer.single_tokens(list(LETTERS[: config.options]))
+
+    def default_negatives(self, data: RankingSet) -> int:
+        return self.config.options - 1
+
+    def wants_siblings(self, data: RankingSet) -> bool:
+        return False
+
+    def sequences(self, data: RankingSet, slates: Sequence[Slate], training: bool) -> list[list[Tokens]]:
+        prompts = []
+        for query, items in self.drafts(data, slates, training):
+            prompt = [Piece(f"{self.config.instruction}\n\n"), *query, Piece("\n")]
+            for letter, item in zip(LETTERS, items, strict=False):
+                # One line a field, so that no text can pass for another option.
+                on_one_line = (piece._replace(text=" ".join(piece.text.splitlines())) for piece in item)
+                prompt += [
+                    Piece(f"\n{letter}. "),
+                    *(new if new.budget else old for old, new in zip(item, on_one_line, strict=True)),
+                ]
+            prompts.append([*prompt, Piece(f"\n\n{self.config.question}")])
+        return [[tokens] for tokens in self.tokenizer.chat(prompts)]
+
+    def logits(self, sequences: Sequence[list[Tokens]], slates: Sequence[Slate]) -> Sequence[Tensor]:
+        letters = self.letter_ids[: max(len(slate.items) for slate in slates)]
+        rows = self.backbone.token_logits([prompt for (prompt,) in sequences], letters)
+        return [row[: len(slate.items)] for row, slate in zip(rows, slates, strict=True)]
+
+    def losses(self, batch: Batch, process: Process) -> list[Loss]:
+        def dealt(slate: Slate) -> Slate:
+            most = min(len(slate.items), self.config.options)
+            count = batch.rng.integers(min(self.config.min_options, most), most + 1)
+            wrong = 1 + batch.rng.permutation(len(slate.items) - 1)[: count - 1]
+            shown = batch.rng.permutation(np.r_[0, wrong])
+            target = slate.target[shown]
+            return replace(_showing(slate, shown), target=target / target.sum())
+
+        return super().losses(replace(batch, slates=list(map(dealt, batch.slates))), process)
+
+    def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict:
+        size = self.config.options
+        carry = self.config.carried or size // 2
+        logits = [np.zeros(len(slate.items)) for slate in slates]
+        windows = {row: np.arange(len(slate.items))[-size:] for row, slate in enumerate(slates)}
+        carried: dict[int, Array] = {}
+        while windows:
+            answers = self._ask(shard.data, [_showing(slates[row], window) for row, window in windows.items()])
+            following = {}
+            for (row, window), answer in zip(windows.items(), answers, strict=True):
+                if row in carried:  # the items that both windows showed put their logits on one scale
+                    answer = answer + logsumexp(logits[row][carried[row]]) - logsumexp(answer[-carry:])
+                logits[row][window] = answer
+                if window[0] > 0:
+                    carried[row] = window[np.argsort(-answer, kind="stable")[:carry]]
+                    following[row] = np.r_[np.arange(window[0])[carry - size :], carried[row]]
+            windows = following
+        return Verdict(pairs_of(slates, np.concatenate(logits)))
+
+    def _ask(self, data: RankingSet, slates: list[Slate]) -> list[Array]:
+        """Each option's log-probability, averaged over the orders."""
+        orders = [[_order(len(slate.items), nth) for nth in range(self.config.orders)] for slate in slates]
+        shown = [_showing(slate, order) for slate, own in zip(slates, orders, strict=True) for order in own]
+        answers = iter(self.logits(self.sequences(data, shown, training=False), shown))
+        return [
+            logsumexp([next(answers).log_softmax(0).cpu().numpy()[np.argsort(order)] for order in own], 0, 1 / len(own))
+            for own in orders
+        ]
+
+
+def _showing(slate: Slate, places: Array) -> Slate:
+    return replace(slate, items=slate.items[places], prior=slate.prior[places])
+
+
+def _order(count: int, nth: int) -> Array:
+    return np.arange(count)[:: 1 - 2 * nth] if nth < 2 else np.random.default_rng(nth).permutation(count)

@@ -1,0 +1,110 @@
+"""Writes a text field for each query or item. Later templates read it under the stage's name."""
+
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import pandas as pd
+import torch
+from pydantic import model_validator
+
+from rankstack.backbones.checkpoint import Checkpoint
+from rankstack.backbones.runtime import Runtime
+from rankstack.backbones.writer import Writer, WriterConfig
+from rankstack.core.arrays import Array
+from rankstack.core.data import RankingSet, Side
+from rankstack.core.fields import Field
+from rankstack.core.files import digest, read_json, write_json
+from rankstack.core.shard import Shard
+from rankstack.core.templates import Draft, Template
+from rankstack.heads.language import Reasoner, Texts
+from rankstack.stages.base import TRAIN, Job, Model, Stage, StageConfig
+from rankstack.stages.neural import train_and_save
+from rankstack.trainers.loop import Course
+from rankstack.trainers.schedule import Schedule
+
+CATALOGUE, TUNED = "catalogue.json", "tuned"
+
+
+class ReasonConfig(WriterConfig, StageConfig):
+    side: Side = "query"
+    prompt: str
+    """A template. It can read only its own side's fields, so it never sees a label."""
+    target: str | None = None
+    """With `train`, the text to imitate, such as a larger model's field."""
+    train: Schedule | None = None
+
+    @model_validator(mode="after")
+    def _can_train(self) -> Self:
+        if (self.train is None) != (self.target is None) or (self.train and self.api):
+            raise ValueError("train and target go together, and need a backbone.")
+        return self
+
+
+class Reason(Stage[ReasonConfig]):
+    Config = ReasonConfig
+    makes = "a field"
+    learns_labels = False
+
+    @property
+    def training_sets(self) -> list[str]:
+        return self.config.train.data if self.config.train else [TRAIN] * (self.config.side == "item")
+
+    def templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
+        return [(Template(self.config.prompt, self.config.side), (self.config.side,))]
+
+    def fit_templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
+        side = self.config.side
+        return [(Template(text, side), (side,)) for text in (self.config.prompt, self.config.target) if text]
+
+    def check_environment(self) -> None:
+        self.config.check_environment()
+
+    def fit(self, job: Job, folder: Path) -> None:
+        if self.config.train:
+            self._tune(job, self.config.train, folder / TUNED)
+        # A catalogue's texts are saved with the model, so that predicting needn't write them again.
+        if self.config.side == "item" and (data := next(job.shards()).data).shared:
+            reasoning = Reasoning(self, folder, job.runtime)
+            reasoning(Shard(data))
+            write_json(folder / CATALOGUE, reasoning.known)
+
+    def load(self, folder: Path, runtime: Runtime) -> Model:
+        return Reasoning(self, folder, runtime)
+
+    def drafts(self, template: str, data: RankingSet, keys: Array) -> list[Draft]:
+        side = self.config.side
+        return Template(template, side).drafts(data, *((keys, None) if side == "query" else (None, keys)))
+
+    def _tune(self, job: Job, schedule: Schedule, folder: Path) -> None:
+        config, data = self.config, job.rows().data
+        assert config.backbone
+        keys = data.table(config.side).index.to_numpy()
+
+        def batch(rows: Array, rng: np.random.Generator) -> Texts:
+            return Texts(
+                self.drafts(config.prompt, data, keys[rows]), rng, self.drafts(config.target or "", data, keys[rows])
+            )
+
+        torch.manual_seed(job.seed)
+        model = Reasoner(Checkpoint(config.backbone), config.max_new_tokens, job.runtime)
+        folder.mkdir(exist_ok=True)
+        steps = schedule.steps(keys, np.ones(len(keys)), job.seed)
+        train_and_save(model, Course(job.title, steps, batch, job.seed), schedule, job, folder)
+
+
+class Reasoning(Model):
+    def __init__(self, stage: Reason, folder: Path, runtime: Runtime) -> None:
+        self.stage = stage
+        self.writer = Writer(stage.config, runtime, stage.cache, folder / TUNED if stage.config.train else None)
+        self.known: dict[str, str] = read_json(folder / CATALOGUE) if (folder / CATALOGUE).is_file() else {}
+
+    def __call__(self, shard: Shard) -> Field:
+        config = self.stage.config
+        keys = shard.data.table(config.side).index
+        prompts = self.stage.drafts(config.prompt, shard.data, keys.to_numpy())
+        names = list(map(digest, prompts))
+        if new := {name: prompt for name, prompt in zip(names, prompts, strict=True) if name not in self.known}:
+            replies = self.writer.write(list(new.values()), self.stage.name)
+            self.known |= {name: reply.text for name, reply in zip(new, replies, strict=True)}
+        return Field(config.side, pd.Series([self.known[name] for name in names], keys, dtype=str))
