@@ -67,6 +67,10 @@ class Fitting:
     def _cached(self, name: str, key: str, build: Builder) -> Fitted:
         return Fitted(key, lambda: self.cache.get(key, name, TRAINING, build))
 
+    def _seed(self, name: str) -> int:
+        own: int | None = self.graph.stages[name].config.seed
+        return self.graph.recipe.seed if own is None else own
+
     def _parts(self, name: str, fold: int | None) -> list[Part]:
         stage, parts = self.graph.stages[name], []
         for rows in stage.training_sets:
@@ -102,7 +106,7 @@ class Fitting:
             stage.version,
             stage.config.affecting(Affects.MODEL),
             self._fingerprints[name],
-            parts and self.graph.recipe.seed,
+            parts and self._seed(name),
             rows,
             fold is not None and self.data.folds[fold].key,
             start and start.key,
@@ -111,7 +115,7 @@ class Fitting:
     def _fit(
         self, name: str, fold: int | None, parts: list[Part], start: Fitted | None, result: Path, work: Path
     ) -> None:
-        stage, recipe = self.graph.stages[name], self.graph.recipe
+        stage = self.graph.stages[name]
         start_folder = start.folder() if start else None
         readers = [self.scoring.reader(self.graph.fit_reads(name), part, for_training=True) for part in parts]
         size = sum(len(part.data.queries) for part in parts)
@@ -134,6 +138,6 @@ class Fitting:
         if parts:
             say(f"{title}: training on {size:,} queries")
         with about(f"stages.{name}"):
-            stage.fit(Job(title, shards, size, watched, start_folder, recipe.seed, recipe.runtime, work), result)
+            stage.fit(Job(title, shards, size, watched, start_folder, self._seed(name), self.graph.recipe.runtime, work), result)
         gc.collect()
         torch.cuda.empty_cache()

@@ -74,10 +74,9 @@ class TrainingData:
                 self.sets[name] = Part.of(name, self._beside(name, external.with_item_text(rows, self.item_text)))
                 self.may_train(self.sets[name].data, 0)
 
-    def read_test(self) -> Part:
-        return Part.of(
-            TEST, external.with_item_text(self.recipe.plugin.read_test(self.recipe.data_path), self.item_text)
-        )
+    def read_test(self) -> Part | None:
+        task, path = self.recipe.plugin, self.recipe.data_path
+        return Part.of(TEST, external.with_item_text(task.read_test(path), self.item_text)) if task.has_test(path) else None
 
     def generated(self, name: str, key: str, folder: Callable[[], Path]) -> Part:
         """The rows that a stage makes, which need not exist yet."""

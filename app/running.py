@@ -27,7 +27,7 @@ from rankstack.validation import Validation, validate
 @dataclass(frozen=True)
 class Run:
     folder: Path
-    submission: Path
+    submission: Path | None  # None where the data has no test set
     metrics: dict[str, Any]  # as in metrics.json
 
     @property
@@ -51,7 +51,7 @@ class Run:
         return (
             f"{display.table(rows)}\n\nValidated on {self.metrics['queries']:,} queries in "
             f"fold{'s' * (len(folds) > 1)} {', '.join(map(str, folds))}. "
-            f"Wrote the ranking of '{self.metrics['submitted']}' to {self.submission}"
+            f"'{self.metrics['submitted']}' predicts. Wrote {self.submission or self.folder}"
         )
 
 
@@ -78,7 +78,7 @@ def run_recipe(recipe: Recipe, folder: Path) -> Run:
         for name in graph.rankers:
             validations[name] = validate(fitting, name)
             say(f"{name}: validation {recipe.plugin.metric} {validations[name].metric:.4f}")
-            if name in cascade:
+            if test and name in cascade:
                 fitting.scoring.folder(name, test)
         return _save(fitting, test, validations, folder)
     finally:
@@ -93,7 +93,7 @@ def _choose(graph: Graph, validations: dict[str, Validation]) -> str:
     return max(reversed(cascade), key=lambda name: validations[name].metric)
 
 
-def _save(fitting: Fitting, test: Part, validations: dict[str, Validation], folder: Path) -> Run:
+def _save(fitting: Fitting, test: Part | None, validations: dict[str, Validation], folder: Path) -> Run:
     graph, recipe, scoring = fitting.graph, fitting.graph.recipe, fitting.scoring
     submitted = _choose(graph, validations)
     models = {name: [model.folder() for model in fitting.final_models(name)] for name in graph.cascade(graph.last)}
@@ -104,9 +104,10 @@ def _save(fitting: Fitting, test: Part, validations: dict[str, Validation], fold
         "submitted": submitted,
         "models": {name: len(folders) for name, folders in models.items()},
     }
+    name = recipe.plugin.submission_name
     with writing_run(folder, manifest) as staging:
-        name = recipe.plugin.submission_name
-        write_submission(recipe.plugin, scoring.scores(submitted, test), recipe.data_path, staging / name)
+        if test:
+            write_submission(recipe.plugin, scoring.scores(submitted, test), recipe.data_path, staging / name)
         write_json(staging / "metrics.json", metrics)
         config = yaml.safe_dump(layering.escaped(recipe.values()), sort_keys=False, allow_unicode=True)
         (staging / "config.yaml").write_text(config, encoding="utf-8")
@@ -121,8 +122,9 @@ def _save(fitting: Fitting, test: Part, validations: dict[str, Validation], fold
             _write_table(validation.units.reset_index(drop=True), staging / "validation" / f"{stage}.parquet")
             parts = [fitting.data.folds[fold] for fold in graph.reported_folds]
             _write_scores(fitting, stage, parts, staging / "scores" / stage / "validation")
-            _write_scores(fitting, stage, [test] * (stage in models), staging / "scores" / stage / TEST)
-    return Run(folder, folder / name, metrics)
+            if test and stage in models:
+                _write_scores(fitting, stage, [test], staging / "scores" / stage / TEST)
+    return Run(folder, folder / name if test else None, metrics)
 
 
 def _write_scores(fitting: Fitting, stage: str, parts: list[Part], folder: Path) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from rankstack.core.errors import UserError, require_extra
-from rankstack.core.files import content_digest
+from rankstack.core.files import content_digest, read_json
 from rankstack.core.settings import Affects, Settings, Share
 
 
@@ -60,6 +60,10 @@ class BackboneConfig(Settings):
             require_extra("bitsandbytes", "bitsandbytes", "backbone.quantize")
         if self.engine == "vllm":
             require_extra("vllm", "vllm", "backbone.engine=vllm")
+        elif config_file := model_file(self.model, self.revision, "config.json"):
+            method = (read_json(config_file).get("quantization_config") or {}).get("quant_method")
+            if method in ("awq", "gptq"):
+                require_extra("gptqmodel", "gptq", f"loading {method.upper()} weights")
 
     def pinned(self) -> Self:
         """These settings with an absolute path or an exact commit. Fetches only the model's config."""

@@ -36,6 +36,10 @@ class Task(ABC, Generic[SettingsT]):
     def read_test(self, path: Path) -> RankingSet:
         """The queries to predict for. It must read no labels."""
 
+    def has_test(self, path: Path) -> bool:
+        """Whether training data at `path` comes with a test set. A run without one writes no submission."""
+        return True
+
     @abstractmethod
     def measure(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
         """A `value` and a `weight` for each unit that the metric counts; their weighted mean is the metric.

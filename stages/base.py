@@ -34,6 +34,9 @@ class StageConfig(Settings):
     final: Annotated[Final, Affects.NOTHING] = "mean_scores"
     """What scores the test set: all fold models, their averaged weights, or one more trained on every row."""
 
+    seed: Annotated[NonNegativeInt | None, Affects.NOTHING] = None
+    """If not the recipe's."""
+
     def view(self, for_training: bool) -> Self:
         """These settings as they apply to final scores, or to the scores that later stages train on."""
         return self

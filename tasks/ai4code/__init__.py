@@ -1,5 +1,6 @@
 """Google AI4Code: put a notebook's markdown cells back among its code cells."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -7,11 +8,12 @@ import numpy as np
 import pandas as pd
 
 from rankstack.core.data import RankingSet
+from rankstack.core.errors import UserError
 from rankstack.core.ordered import Decoding, positions
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Settings
 from rankstack.core.task import Task
-from rankstack.tasks.ai4code import competition
+from rankstack.tasks.ai4code import competition, jupyter
 from rankstack.tasks.ai4code.notebook import END, to_ranking_set
 
 
@@ -35,10 +37,19 @@ class AI4Code(Task[AI4CodeConfig]):
     }
 
     def read_train(self, path: Path) -> RankingSet:
-        return to_ranking_set(competition.read_train(path), self.config.end_text)
+        if competition.is_layout_of(path):
+            return to_ranking_set(competition.read_train(path), self.config.end_text)
+        notebooks = jupyter.read(path / "train" if self.has_test(path) else path)
+        return to_ranking_set(jupyter.grouped(notebooks), self.config.end_text)
+
+    def has_test(self, path: Path) -> bool:
+        return competition.is_layout_of(path) or ((path / "train").is_dir() and (path / "test").is_dir())
 
     def read_test(self, path: Path) -> RankingSet:
-        return to_ranking_set(competition.read_test(path), self.config.end_text)
+        if competition.is_layout_of(path):
+            return to_ranking_set(competition.read_test(path), self.config.end_text)
+        notebooks = jupyter.read(path / "test" if self.has_test(path) else path)
+        return to_ranking_set((replace(each, order=None) for each in notebooks), self.config.end_text)
 
     def measure(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
         """The competition pools inversions, which is a mean of notebooks' taus weighted by n(n-1)."""
@@ -65,6 +76,14 @@ class AI4Code(Task[AI4CodeConfig]):
             orders.append(" ".join(cells[_merged(_code_positions(gaps), guessed[queries])]))
         notebooks = data.items["pool_id"].to_numpy()[ends]
         return pd.DataFrame({"id": notebooks, "cell_order": orders}, index=notebooks)
+
+    def write(self, submission: pd.DataFrame, source: Path, path: Path, name: str) -> None:
+        if not name.endswith(jupyter.SUFFIX):
+            super().write(submission, source, path, name)
+        elif source.is_file():
+            jupyter.write_reordered(source, list(map(int, submission["cell_order"].item().split())), path)
+        else:
+            raise UserError(f"{name} can hold one notebook, and {source} is a folder. Give one file, or write a CSV.")
 
 
 def _code_positions(gaps: slice) -> np.ndarray:

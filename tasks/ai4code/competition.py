@@ -8,7 +8,11 @@ from rankstack.core.errors import UserError
 from rankstack.core.files import read_json
 from rankstack.core.progress import progress
 from rankstack.core.tables import read_table
-from rankstack.tasks.ai4code.notebook import MAX_CELLS, MAX_FILE_BYTES, Notebook
+from rankstack.tasks.ai4code.notebook import MAX_FILE_BYTES, Notebook, check_size
+
+
+def is_layout_of(folder: Path) -> bool:
+    return (folder / "train_orders.csv").exists() or any(folder.glob("test/*.json"))
 
 
 def read_train(folder: Path) -> Iterator[Notebook]:
@@ -43,8 +47,7 @@ def _read_notebook(path: Path) -> Notebook:
             pass
         case _:
             raise UserError(f'{path}: expected {{"cell_type": {{…}}, "source": {{…}}}} with the same cell ids.')
-    if len(types) > MAX_CELLS:
-        raise UserError(f"{path}: {len(types):,} cells, where the limit is {MAX_CELLS:,}.")
+    check_size(path, len(types))
     for cell, kind in types.items():
         if kind not in ("code", "markdown", "raw") or not isinstance(sources[cell], str) or cell.split() != [cell]:
             raise UserError(f"{path}, cell {cell!r}: expected code or markdown, as text, under an id with no spaces.")

@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from rankstack.core.data import RankingSet
+from rankstack.core.errors import UserError
 
 END = ""  # the cell id of the last gap, which no real cell can have
 MAX_CELLS = 5_000
@@ -28,6 +30,11 @@ class Notebook:
     markdown: dict[str, str]
     order: list[str] | None = None  # all cell ids, where the truth is known
     group: str = ""
+
+
+def check_size(path: Path, cells: int) -> None:
+    if cells > MAX_CELLS:
+        raise UserError(f"{path}: {cells:,} cells, where the limit is {MAX_CELLS:,}.")
 
 
 def to_ranking_set(notebooks: Iterable[Notebook], end_text: str) -> RankingSet:

@@ -1,0 +1,113 @@
+# OPENAI_API_KEY=… rankstack run eedi/best data=DIR output=RUN
+#
+# The winning cascade (its author reports 0.639 private), with what the 2nd to 7th places found. Needs the
+# bitsandbytes extra and 80 GB cards to train, and makes about 40,000 paid requests. Predicting calls no server.
+# "published" marks what those teams stated; every other setting is ours, as are all prompts.
+task: { name: eedi, trim_latex: false } # large models read LaTeX well
+profile: gpu
+split: { folds: 5, holdout: true }
+unseen_share: 0.75
+
+vars:
+  query: "{subject:24}. {construct:48}.\n{question:256}\nCorrect: {correct:48}\nWrong: {answer:48}"
+  item: "{misconception:64}. {explanation:64}"
+  why: "\n\nIn three sentences at most, work out how a pupil could have reached the wrong answer."
+
+stages:
+  explanation: # published
+    kind: reason
+    side: item
+    api: &api { model: gpt-4o, base_url: "https://api.openai.com/v1" }
+    prompt: "A pupil has this misconception in maths: {misconception}\nExplain it in two sentences, with an example."
+    max_new_tokens: 128
+
+  miner:
+    kind: two_tower
+    backbone: { model: Salesforce/SFR-Embedding-2_R }
+    query: "Instruct: Find the misconception behind the wrong answer.\nQuery: ${vars.query}"
+    train: null
+
+  synthetic: # published: written for clusters of confusable labels, and filtered by a judge
+    kind: synthesize
+    api: *api
+    per_item: [4, 3, 2]
+    confusions: miner
+    per_confused: 1
+    fields:
+      subject: the topic
+      construct: the skill that is tested
+      question: the question
+      correct: the correct answer
+      answer: the wrong answer that the misconception leads to
+    distinct: [correct, answer]
+    judge: { api: *api, max_new_tokens: 512 }
+
+  worked:
+    kind: reason
+    api: *api
+    prompt: ${vars.query}${vars.why}
+    max_new_tokens: 160
+
+  rationale: # published: a fine-tuned reasoner. It imitates the server, and then runs offline
+    kind: reason
+    backbone: &qlora
+      model: Qwen/Qwen2.5-7B-Instruct
+      quantize: nf4
+      lora: { rank: 64 } # published
+      gradient_checkpointing: true
+    prompt: ${vars.query}${vars.why}
+    target: "{worked}"
+    max_new_tokens: 160
+    train: { batch_size: 16 }
+
+  recall:
+    kind: two_tower
+    backbone: &qwen14 { <<: *qlora, model: Qwen/Qwen2.5-14B-Instruct }
+    query: ${vars.query}
+    item: ${vars.item}
+    temperature: 0.01 # published
+    cache_gradients: true
+    train:
+      data: &rows [train, synthetic]
+      epochs: 3
+      batch_size: 128 # published
+      negatives: { stage: miner, count: 15, labelled_only: true } # published
+
+  teacher: &pairwise # published: a 72B model labels the synthetic rows. It isn't needed to predict
+    kind: pairwise
+    input: recall
+    backbone: { <<: *qlora, model: Qwen/Qwen2.5-72B-Instruct }
+    query: ${vars.query}
+    item: ${vars.item}
+    train_depth: 48 # published: 32 to 64
+    train: &grouped { data: *rows, batch_size: 8, negatives: { count: 23, labelled_only: true } }
+
+  rerank14:
+    <<: *pairwise
+    backbone: *qwen14 # published
+    examples: { template: "{question} Correct: {correct} Wrong: {answer}" } # published
+    train: &distilled { <<: *grouped, teacher: { stage: teacher, weight: 0.5 } } # published
+
+  rerank32:
+    <<: *pairwise
+    input: rerank14
+    backbone: &qwen32 { <<: *qlora, model: Qwen/Qwen2.5-32B-Instruct } # published
+    query: &reasoned "${vars.query}\nThoughts: {rationale:160}"
+    train_depth: 8 # published
+    train: { <<: *distilled, negatives: { count: 15, depth: 24, labelled_only: true } }
+
+  listwise:
+    kind: listwise
+    input: rerank32
+    backbone: *qwen32 # the winner's was 72B; this one plainly fits two T4s
+    query: *reasoned
+    item: ${vars.item}
+    train_depth: 5 # published. A larger depth is read in sliding windows
+    options: 5
+    orders: 2 # published
+    train: { <<: *distilled, negatives: { depth: 8, labelled_only: true } }
+
+  prior:
+    kind: blend
+    inputs: [listwise]
+    unseen: { share: 0.75 } # published

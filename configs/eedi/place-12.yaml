@@ -1,0 +1,102 @@
+# rankstack run eedi/place-12 data=DIR output=RUN
+#
+# The 12th-place solution (the team reports 0.564 private, 0.597 public). Needs the bitsandbytes, gptq and vllm
+# extras, and 80 GB cards to train. "published" marks what the team stated; every other setting is ours, as are
+# all prompts. The team found that a GBDT on top, and a 0/1 head on the last token, did not help.
+task: { name: eedi, trim_latex: false } # large models read LaTeX well
+profile: gpu
+split: { folds: 5 } # published
+unseen_share: 0.75
+
+vars:
+  # Published: the third retriever is an adapter that someone else trained. To use one, give its folder and base.
+  third_model: Salesforce/SFR-Embedding-2_R
+  third_adapter: null
+  query: "{subject:24}. {construct:48}.\n{question:256}\nCorrect: {correct:48}\nWrong: {answer:48}"
+
+stages:
+  synthetic:
+    kind: synthesize
+    backbone: { model: Qwen/Qwen2.5-72B-Instruct-AWQ, engine: vllm }
+    per_item: [4] # published: about 10,000 rows, written after a few examples and some thinking aloud
+    fields:
+      subject: the topic
+      construct: the skill that is tested
+      question: the question
+      options: four options, separated by |
+      correct: the correct option
+      answer: the wrong option that the misconception leads to
+    distinct: [correct, answer]
+
+  guess:
+    kind: reason
+    backbone: { model: Qwen/Qwen2.5-32B-Instruct-AWQ, engine: vllm } # published
+    prompt: "${vars.query}\n\nIn one sentence, what error most likely led a pupil to the wrong answer?"
+    max_new_tokens: 96
+
+  miner:
+    kind: two_tower
+    backbone: { model: Salesforce/SFR-Embedding-2_R } # published: an untuned SFR model
+    query: "Instruct: Find the misconception behind the wrong answer.\nQuery: ${vars.query}"
+    train: null
+    train_depth: 100 # published
+
+  plain: &retriever
+    kind: two_tower
+    backbone: &qwen14
+      model: Qwen/Qwen2.5-14B-Instruct # published
+      quantize: nf4
+      lora: { rank: 32 }
+      gradient_checkpointing: true
+    query: ${vars.query}
+    temperature: 0.02
+    cache_gradients: true
+    train: { data: [train, synthetic], epochs: 2, negatives: { stage: miner, count: 7 } }
+    final: mean_adapters # published
+    keep_vectors: true
+
+  guessing:
+    <<: *retriever
+    query: "${vars.query}\nLikely error: {guess:96}" # published
+
+  third:
+    kind: two_tower
+    backbone: { model: "${vars.third_model}" }
+    init_from: ${vars.third_adapter}
+    query: ${vars.query}
+    train: null
+    keep_vectors: true
+
+  joined:
+    kind: blend
+    method: vectors # published
+    inputs: [plain, guessing, third]
+    temperature: 0.02
+
+  list14: &listwise
+    kind: listwise
+    input: joined
+    backbone: *qwen14 # published
+    query: ${vars.query}
+    options: 25 # published
+    min_options: 25
+    train: { epochs: 2, batch_size: 16, negatives: { depth: 50 } } # published: drawn afresh from the top 50
+    final: mean_adapters # published
+
+  list14_guessing:
+    <<: *listwise
+    query: "${vars.query}\nLikely error: {guess:96}" # published
+
+  list32:
+    <<: *listwise
+    backbone:
+      model: Qwen/Qwen2.5-32B-Instruct-AWQ # published, as is serving it with vLLM
+      engine: vllm
+      lora: { rank: 32 }
+      gradient_checkpointing: true
+
+  ensemble:
+    kind: blend
+    method: probability # published; the weights are ours
+    inputs: [list32, list14, list14_guessing]
+    weights: [2, 1, 1]
