@@ -127,15 +127,18 @@ class Tokenizer:
     def _render(self, rows: list[Segments]) -> list[tuple[str, ...]]:
         # A token holds at least a byte, so most short fields need no tokenising to be known to fit.
         pieces = {piece for row in rows for draft in row for piece in draft if piece.budget is not None}
-        cut = self._cut([piece for piece in pieces if len(piece.text.encode()) >= abs(piece.budget or 0)])
+        cut = self._cut([piece for piece in pieces if len(piece.text.encode()) >= self._budget(piece)])
         return [
             tuple("".join([cut[piece][0] if piece in cut else piece.text for piece in draft]) for draft in row)
             for row in rows
         ]
 
+    def _budget(self, piece: Piece) -> int:
+        return min(abs(piece.budget or 0), self.limit)
+
     def _cut(self, pieces: list[Piece]) -> dict[Piece, tuple[str, int]]:
         """Each field's text within its budget, and its length in tokens."""
-        budgets = {piece: min(abs(piece.budget), self.limit) for piece in pieces if piece.budget is not None}
+        budgets = {piece: self._budget(piece) for piece in pieces if piece.budget is not None}
         texts = [_window(piece, budget * CHARACTERS_A_TOKEN) for piece, budget in budgets.items()]
         encodings = self._backend.encode_batch(texts, add_special_tokens=False)
         cut = {}

@@ -146,4 +146,8 @@ def _load(checkpoint: Checkpoint, auto_class: str, runtime: Runtime, dtype: torc
         output_loading_info=True,
         **arguments,
     )
+    for module in model.modules():
+        # On some CPUs, bitsandbytes repacks a layer for good at its first evaluation, and it can't train after.
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False
     return model, set(report["missing_keys"])

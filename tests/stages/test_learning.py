@@ -1,0 +1,34 @@
+"""Every head, on every task, by config alone, finds a planted signal."""
+
+import pytest
+
+from tests.support.planted import write_ai4code, write_eedi
+
+FAST = {"rate": 3e-3, "head_rate": 3e-3, "evals": 0, "batch_size": 16}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["eedi", "ai4code"])
+@pytest.mark.parametrize(
+    ("kind", "model", "epochs", "settings"),
+    [
+        ("two_tower", "bert", 10, {}),
+        ("two_tower", "qwen2", 10, {}),
+        ("pairwise", "bert", 30, {"input": "blind"}),
+        ("pairwise", "qwen2", 20, {"input": "blind", "instruction": "", "question": " "}),
+        ("listwise", "qwen2", 60, {"input": "blind", "instruction": "", "question": "", "options": 8}),
+        ("context", "bert", 20, {"input": "blind", "pointer_weight": 1}),
+        ("grid", None, 5, {"input": "blind", "features": ["words"]}),
+    ],
+)
+def test_it_beats_a_blind_ranking(run, tiny, tmp_path, task, kind, model, epochs, settings):
+    echo = kind == "grid"  # it reads no text, so its signal has to be one that an earlier stage finds
+    if task == "eedi":
+        data, text = write_eedi(tmp_path / "data", questions=60, items=5, echo=echo), {"query": "{answer:1}", "item": "{misconception}"}
+    else:
+        data, text = write_ai4code(tmp_path / "data", notebooks=60, names=8, echo=echo), {"query": "{markdown:1}", "item": "{code:1}"}
+    head = {"kind": kind, "train": FAST | {"epochs": epochs}} | settings | (text | {"backbone": {"model": tiny[model]}} if model else {})
+    stages = {"blind": {"kind": "lexical", "query": "nothing"}, "words": {"kind": "lexical"}, "head": head}
+    metrics = run(stages, task=task, data=str(data)).metrics["stages"]
+    blind, learnt = metrics["blind"]["metric"], metrics["head"]["metric"]
+    assert learnt > blind + (1 - blind) / 2

@@ -1,0 +1,41 @@
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.feature_extraction.text import TfidfVectorizer
+
+from rankstack.core.shard import Shard
+from rankstack.stages import search
+from rankstack.stages.lexical import CharacterTfidf, LexicalConfig, Matcher
+from tests.support.building import catalogue_set, key
+
+
+def test_tfidf_equals_scikit_learns():
+    items = ["read_csv of the data", "plot the data data", "fit a model"]
+    queries = ["model data", "plot plot read"]
+    peer = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True, preprocessor=lambda text: re.sub("_", " ", text))
+    expected = (peer.fit(items).transform(queries) @ peer.transform(items).T).toarray()
+    np.testing.assert_allclose(CharacterTfidf(items, (3, 5)).against(queries)(slice(2), slice(3)), expected, atol=1e-6)
+
+
+@pytest.mark.parametrize("method", ["bm25", "tfidf"])
+@pytest.mark.parametrize("items", [["adds fractions", "", "rounds decimals"], ["", "?", ""]])
+def test_the_match_comes_first_and_empty_text_is_no_trouble(method, items):
+    data = catalogue_set(["decimals", "", "the"], items)
+    scores = Matcher(LexicalConfig(kind="lexical", method=method, query="{text}", item="{name}"), 1)(Shard(data))
+    assert scores.runs.sum(scores.pairs["probability"].to_numpy()) == pytest.approx(1)
+    matches = scores.pairs[scores.pairs["score"] > 0][["query", "item"]].to_numpy().tolist()
+    assert matches == ([[key(data, "q0"), key(data, "i2")]] if items[0] else [])
+
+
+def test_search_by_blocks_is_exact(monkeypatch):
+    monkeypatch.setattr(search, "SCORES_A_BLOCK", 100)
+    torch.manual_seed(0)
+    queries, items = torch.randn(7, 4), torch.randn(40, 4)
+    scores = search.search_vectors(catalogue_set([""] * 7, [""] * 40), queries, items, 0.5, 5)
+    best = (queries @ items.T / 0.5).softmax(1).topk(5)
+    pd.testing.assert_series_equal(scores.pairs["item"], pd.Series(best.indices.flatten(), name="item", dtype="int32"))
+    np.testing.assert_allclose(scores.pairs["probability"], best.values.flatten(), rtol=1e-5)
+    np.testing.assert_allclose(scores.outputs["rest"], 1 - best.values.sum(1), atol=1e-5)

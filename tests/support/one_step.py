@@ -1,0 +1,29 @@
+"""Takes one step's gradient for each head, alone or under a launcher, and saves it."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rankstack.trainers.loop import Course, Trainer
+from rankstack.trainers.schedule import Schedule
+from tests.support.building import CPU, disturb, make_batch, make_head, shard_of
+
+
+def one_step(data, heads, folder):
+    shard, found = shard_of("eedi", Path(data)), {}
+    for kind, settings in heads.items():
+        for size in (9, 1):  # neither splits evenly, and the second leaves a process with nothing to do
+            head = disturb(make_head(kind, "eedi", shard, **settings))
+            trainer = Trainer(head, Course("test", [], None, 0), Schedule(), CPU, Path(folder))
+            loss = trainer.accumulate(0, head.losses(make_batch(head, shard, rows=np.arange(size)), trainer.process))
+            weights = trainer.weights.items()
+            found[f"{kind} {size}"] = loss, {name: each.grad for name, each in weights if each.grad is not None and each.grad.any()}
+    return trainer.process, found
+
+
+if __name__ == "__main__":
+    process, found = one_step(*json.loads(sys.argv[1]))
+    torch.save(found, f"{process.rank} of {process.total}.pt")
