@@ -73,9 +73,7 @@ def read_set(name: str, config: ExternalSet, folder: Path, task: Task[Any], trai
     unlabelled = rows["item"] == ""
     repeated = (rows[config.distinct].nunique(axis=1) < len(config.distinct)) & ~unlabelled
     if unlabelled.any() or repeated.any():
-        say(
-            f"{name}: left out {unlabelled.sum()} rows with no label and {repeated.sum()} with equal fields"
-        )
+        say(f"{name}: left out {unlabelled.sum()} rows with no label and {repeated.sum()} with equal fields")
     return as_training_set(name, rows[~unlabelled & ~repeated], train, own_items)
 
 

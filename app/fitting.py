@@ -1,11 +1,8 @@
 """Decides which rows each model trains on and which model scores each part, and trains through the cache."""
 
-import gc
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-
-import torch
 
 from rankstack.cache import Builder, Cache
 from rankstack.core.files import content_digest, digest
@@ -138,6 +135,8 @@ class Fitting:
         if parts:
             say(f"{title}: training on {size:,} queries")
         with about(f"stages.{name}"):
-            stage.fit(Job(title, shards, size, watched, start_folder, self._seed(name), self.graph.recipe.runtime, work), result)
-        gc.collect()
-        torch.cuda.empty_cache()
+            stage.fit(
+                Job(title, shards, size, watched, start_folder, self._seed(name), self.graph.recipe.runtime, work),
+                result,
+            )
+        self.scoring.runtime.free_memory()

@@ -76,7 +76,11 @@ class TrainingData:
 
     def read_test(self) -> Part | None:
         task, path = self.recipe.plugin, self.recipe.data_path
-        return Part.of(TEST, external.with_item_text(task.read_test(path), self.item_text)) if task.has_test(path) else None
+        return (
+            Part.of(TEST, external.with_item_text(task.read_test(path), self.item_text))
+            if task.has_test(path)
+            else None
+        )
 
     def generated(self, name: str, key: str, folder: Callable[[], Path]) -> Part:
         """The rows that a stage makes, which need not exist yet."""

@@ -1,12 +1,9 @@
 """Applies stages to parts of the data, shard by shard, through the cache."""
 
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import torch
 
 from rankstack.cache import Cache
 from rankstack.core.data import RankingSet
@@ -99,9 +96,8 @@ class Scoring:
     def release(self) -> None:
         """Free the loaded model's memory."""
         if self._loaded:
-            self._loaded.clear()
-            gc.collect()
-            torch.cuda.empty_cache()
+            self._loaded.popitem()[1].close()
+        self.runtime.free_memory()
 
     def load(self, stage: Stage[Any], model: Fitted) -> Model:
         """The last model stays loaded, since the next part often needs the same one."""

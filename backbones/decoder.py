@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -46,7 +45,7 @@ class Engine(Protocol):
 
     def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Reply]: ...
 
-    def save(self, folder: Path) -> None: ...
+    def close(self) -> None: ...
 
 
 def load_engine(

@@ -1,5 +1,6 @@
 """Where and in what precision models run. A profile is a set of these settings."""
 
+import gc
 from contextlib import AbstractContextManager
 from typing import Annotated, Literal
 
@@ -45,6 +46,12 @@ class Runtime(Settings):
         if not torch.cuda.is_available():
             raise UserError("this profile needs a CUDA GPU, and torch finds none. Use profile=cpu to go without.")
         return torch.device("cuda", torch.cuda.current_device())
+
+    def free_memory(self) -> None:
+        """Give a GPU's memory back once a model has been dropped, so that the next one fits."""
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
 
     def autocast(self) -> AbstractContextManager[None]:
         dtype = self.dtype

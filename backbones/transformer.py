@@ -25,7 +25,14 @@ Reader = Callable[[Any, Tensor, Array], Tensor]
 """From the model's output, the attention mask and the sequences' indices: one row for each sequence."""
 
 
-class Transformer(nn.Module):
+class Backbone(nn.Module):
+    def close(self) -> None:
+        """Free its memory for the next stage. Dropping it is not enough: libraries keep tracebacks that hold it."""
+        for weight in self.parameters():
+            weight.grad, weight.data = None, weight.data.new_empty(0)
+
+
+class Transformer(Backbone):
     def __init__(
         self, checkpoint: Checkpoint, tokenizer: Tokenizer, auto_class: str, runtime: Runtime, trainable: bool
     ) -> None:

@@ -14,6 +14,7 @@ from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.decoder import Output, Reply, Sampling
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
+from rankstack.backbones.transformer import Backbone
 from rankstack.core.errors import UserError
 from rankstack.core.files import read_json
 
@@ -22,14 +23,13 @@ MOST_OPTIONS = 64
 DEFAULT_LENGTH = 8192  # a model's own limit can reserve more cache than a card has
 
 
-class VllmEngine:
-    """Its worker processes, and with them the GPU's memory, go when this object does."""
-
+class VllmEngine(Backbone):
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer, output: Output, runtime: Runtime) -> None:
         import vllm
         from vllm.config import PoolerConfig
         from vllm.lora.request import LoRARequest
 
+        super().__init__()
         self.tokenizer, config = tokenizer, checkpoint.config
         if config.quantize:
             raise UserError("vLLM doesn't quantise as it loads. Give it an AWQ or GPTQ checkpoint, without quantize.")
@@ -58,7 +58,7 @@ class VllmEngine:
                 "max_lora_rank": lora_rank(read_json(checkpoint.adapter / ADAPTER_CONFIG)["r"]),
             }
         self._llm = vllm.LLM(**arguments | config.vllm | {"max_model_len": length})
-        weakref.finalize(self, self._llm.llm_engine.engine_core.shutdown)
+        self._shut_down = weakref.finalize(self, self._llm.llm_engine.engine_core.shutdown)
         self._device = runtime.torch_device()
 
     def final_states(self, sequences: Sequence[Tokens]) -> Tensor:
@@ -87,8 +87,8 @@ class VllmEngine:
         outputs = [result.outputs[0] for result in results]
         return [Reply(output.text.strip(), complete=output.finish_reason == "stop") for output in outputs]
 
-    def save(self, folder: Path) -> None:
-        raise NotImplementedError("vLLM never trains")
+    def close(self) -> None:
+        self._shut_down()  # the GPU's memory goes with the worker processes
 
 
 def lora_rank(rank: int) -> int:

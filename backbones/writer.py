@@ -21,7 +21,7 @@ from rankstack.core.errors import UserError
 from rankstack.core.files import content_digest, digest
 from rankstack.core.progress import progress
 from rankstack.core.settings import Settings
-from rankstack.core.templates import Draft, plain_text
+from rankstack.core.templates import Draft, Piece, plain_text
 
 PROMPTS_BETWEEN_SAVES = {"transformers": 32, "vllm": 512}
 NO_REPLY = Reply("", complete=False)
@@ -64,6 +64,8 @@ class Writer:
 
     def write(self, prompts: Sequence[Draft], title: str, draws: Sequence[object] | None = None) -> list[Reply]:
         """A reply to each prompt. Equal prompts get one reply, unless their `draws` differ."""
+        if self.config.api:
+            prompts = [[Piece(plain_text(prompt))] for prompt in prompts]
         names = [digest(self._author, *each) for each in zip(prompts, draws or [0] * len(prompts), strict=True)]
         self.journal.parent.mkdir(parents=True, exist_ok=True)
         with closing(sqlite3.connect(self.journal, timeout=60, isolation_level=None, check_same_thread=False)) as saved:
@@ -90,6 +92,10 @@ class Writer:
                 elif wanted:
                     self._generate(wanted, keep)
         return [replies.get(name, NO_REPLY) for name in names]
+
+    def close(self) -> None:
+        if engine := self.__dict__.pop("_engine", None):
+            engine.close()
 
     @cached_property
     def _engine(self) -> Engine:

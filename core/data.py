@@ -151,6 +151,10 @@ class RankingSet:
         siblings = self.queries["siblings"].to_numpy()
         return np.isin(siblings, siblings[order[:count]])
 
+    def thinned(self, share: float) -> Array:
+        """A mask of about this share of the queries, with their siblings, however the set was sharded."""
+        return np.asarray(scramble(self.queries["siblings_id"]) / 2**64 <= share)
+
     def pools(self) -> Iterator[tuple[slice, slice]]:
         """The query rows and the item rows of each pool that has queries."""
         runs = Runs(self.queries["pool"].to_numpy())

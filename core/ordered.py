@@ -11,6 +11,8 @@ from rankstack.core.scores import SMALLEST_PROBABILITY, Scores
 
 Decoding = Literal["median", "mean"]
 
+DECIMALS = 8  # running sums carry rounding from other queries, which must not break ties
+
 
 def centres(data: RankingSet, items: Any) -> Array:
     """The middle of each item's interval."""
@@ -33,7 +35,7 @@ def quantiles(data: RankingSet, scores: Scores, *levels: float) -> list[Array]:
         rows = runs.starts + np.minimum(runs.sum(reached < level).astype(int), runs.sizes - 1)
         inside = (1 - (reached[rows] - level) / mass[rows]).clip(1e-3, 1 - 1e-3)  # never on a boundary
         place, count = (data.column("item", name, items[rows]) for name in ("place", "item_count"))
-        found.append((place + inside) / count)
+        found.append(((place + inside) / count).round(DECIMALS))
     return found
 
 

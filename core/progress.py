@@ -1,26 +1,32 @@
-"""Messages and progress bars. Both go to stderr, which leaves stdout to results."""
+"""Messages and progress. Both go to stderr, which leaves stdout to results."""
 
 import sys
 from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
+
+SECONDS_BETWEEN_LOG_LINES = 30
+LINE = "{desc}: {n:,}/{total:,}{unit}, {remaining} left{postfix}"
 
 
 def say(message: str) -> None:
-    tqdm.write(message, file=sys.stderr)
+    if sys.stderr.isatty():
+        tqdm.write(message, file=sys.stderr)  # above any bars
+    else:
+        print(message, file=sys.stderr, flush=True)
 
 
 def progress(description: str, total: int, unit: str, initial: int = 0) -> Any:
-    """A bar with the time left. Short work shows none, and a log file gets two updates a minute."""
-    interval = 0.5 if sys.stderr.isatty() else 30
-    return tqdm(
-        desc=description,
-        total=total,
-        initial=initial,
-        unit=f" {unit}",
-        delay=max(interval, 2),
-        mininterval=interval,
-        maxinterval=60,
-        smoothing=0.05,
-        leave=False,
-    )
+    """Shows the time left: as a bar on a terminal, and elsewhere as a line now and then."""
+    common = {"desc": description, "total": total, "initial": initial, "unit": f" {unit}", "smoothing": 0.05}
+    if sys.stderr.isatty():
+        return tqdm(**common, leave=False)
+    pause = SECONDS_BETWEEN_LOG_LINES
+    return _Lines(**common, delay=pause, mininterval=pause, miniters=1, ncols=0, bar_format=LINE, leave=False)
+
+
+class _Lines(tqdm):  # type: ignore[misc]
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
+        if msg is None:  # else it is being wiped
+            say(str(self))
+        return False

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from rankstack.backbones.adapters import average_checkpoints
 from rankstack.backbones.config import BackboneConfig
 from rankstack.backbones.runtime import Runtime
-from rankstack.backbones.transformer import Transformer
+from rankstack.backbones.transformer import Backbone, Transformer
 from rankstack.core.arrays import Array
 from rankstack.core.data import RankingSet, Side
 from rankstack.core.settings import Settings, SettingsT
@@ -54,6 +54,11 @@ class Trainable(nn.Module, ABC, Generic[BatchT]):
 
     @abstractmethod
     def save(self, folder: Path) -> None: ...
+
+    def close(self) -> None:
+        for module in self.modules():
+            if isinstance(module, Backbone):
+                module.close()
 
     def transformers(self) -> list[Transformer]:
         return [module for module in self.modules() if isinstance(module, Transformer)]

@@ -35,7 +35,7 @@ class GridConfig(HeadConfig):
     """Two-tower stages whose vectors it reads. A frozen one is safest: all folds then share one space."""
     width: int = Field(48, gt=0, multiple_of=4)
     layers: PositiveInt = 4
-    vector_dropout: Share = 0.3
+    vector_dropout: Share = 0.7
     members: PositiveInt = 1
     """Train this many networks side by side, and average them."""
     before_weight: NonNegativeFloat = 1.0

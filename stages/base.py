@@ -95,6 +95,9 @@ class Model(ABC):
     @abstractmethod
     def __call__(self, shard: Shard) -> Scores | Field: ...
 
+    def close(self) -> None:  # noqa: B027 - only models with a backbone need it
+        """Free its memory for the next stage."""
+
 
 ConfigT = TypeVar("ConfigT", bound=StageConfig)
 

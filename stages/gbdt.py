@@ -149,7 +149,7 @@ def _training_rows(config: GbdtConfig, shard: Shard, share: float) -> tuple[pd.D
     """Features; each row's query, group, weight and target; and each group's fold."""
     groups = shard.data.queries[["group"]].drop_duplicates().assign(fold=shard.fold)
     if share < 1:
-        shard = shard.select(shard.data.sample(int(share * len(shard.data.queries)) + 1))
+        shard = shard.select(shard.data.thinned(share))
     data, labels = shard.data, shard.data.labels
     features, facts = _describe(config, shard)
     facts = facts.assign(**{name: data.column("query", name, facts["query"]) for name in ("group", "weight")})

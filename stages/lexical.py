@@ -53,8 +53,8 @@ class Lexical(Stage[LexicalConfig]):
         return [(Template(self.config.query, "query"), ("query",)), (Template(self.config.item, "item"), ("item",))]
 
     def fit(self, job: Job, folder: Path) -> None:
-        data = next(job.shards()).data
-        data = data.select(data.sample(CALIBRATION_QUERIES))
+        share = CALIBRATION_QUERIES / job.size
+        data = RankingSet.concat([shard.data.select(shard.data.thinned(share)) for shard in job.shards()])
         scores = Matcher(self.config.model_copy(update={"depth": CALIBRATION_DEPTH}), 1)(Shard(data))
         found = scores.find(data.labels["query"], data.labels["item"])
         pairs = scores.pairs.assign(right=np.isin(np.arange(len(scores.pairs)), found))

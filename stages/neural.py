@@ -69,6 +69,7 @@ def train_and_save(model: Trainable[Any], course: Course[Any], schedule: Schedul
     if trainer.accelerator.is_local_main_process:
         model.save(folder)
         write_json(folder / HISTORY, history)
+    model.close()
 
 
 class NeuralStage(Stage[NeuralT]):
@@ -148,7 +149,14 @@ class NeuralStage(Stage[NeuralT]):
         return rows, validation and validation.select(validation.data.sample(train.eval_queries))
 
 
-class Recall(Model):
+class HeadModel(Model):
+    head: Any
+
+    def close(self) -> None:
+        self.head.close()
+
+
+class Recall(HeadModel):
     def __init__(self, head: Retriever[Any], config: RetrieverConfig) -> None:
         self.head, self.config = head, config
         self.item_vectors = PerCatalogue(lambda data: head.embed(data, "item"))
@@ -177,7 +185,7 @@ class RetrieverStage(NeuralStage[RetrieverConfig]):
         return Sampler(rows, train.negatives, count, train.teacher)
 
 
-class Rerank(Model):
+class Rerank(HeadModel):
     def __init__(self, head: Reranker[Any], config: RerankerConfig) -> None:
         self.head, self.config = head, config
 

@@ -1,5 +1,6 @@
 """Writes a text field for each query or item. Later templates read it under the stage's name."""
 
+from contextlib import closing
 from pathlib import Path
 from typing import Self
 
@@ -65,8 +66,8 @@ class Reason(Stage[ReasonConfig]):
             self._tune(job, self.config.train, folder / TUNED)
         # A catalogue's texts are saved with the model, so that predicting needn't write them again.
         if self.config.side == "item" and (data := next(job.shards()).data).shared:
-            reasoning = Reasoning(self, folder, job.runtime)
-            reasoning(Shard(data))
+            with closing(Reasoning(self, folder, job.runtime)) as reasoning:
+                reasoning(Shard(data))
             write_json(folder / CATALOGUE, reasoning.known)
 
     def load(self, folder: Path, runtime: Runtime) -> Model:
@@ -98,6 +99,9 @@ class Reasoning(Model):
         self.stage = stage
         self.writer = Writer(stage.config, runtime, stage.cache, folder / TUNED if stage.config.train else None)
         self.known: dict[str, str] = read_json(folder / CATALOGUE) if (folder / CATALOGUE).is_file() else {}
+
+    def close(self) -> None:
+        self.writer.close()
 
     def __call__(self, shard: Shard) -> Field:
         config = self.stage.config

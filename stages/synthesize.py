@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated, Self
 
@@ -90,7 +91,8 @@ class Synthesize(Stage[SynthesizeConfig]):
         )
         asked = commissions(config, shards, job.seed)
         prompts = [self._prompt(each, data, items) for each in asked]
-        replies = Writer(config, job.runtime, self.cache).write(prompts, job.title, [each.draw for each in asked])
+        with closing(Writer(config, job.runtime, self.cache)) as writer:
+            replies = writer.write(prompts, job.title, [each.draw for each in asked])
 
         counts: Counter[str] = Counter()
         seen = {_plain(texts) for texts in data.queries[list(config.fields)].astype(str).itertuples(index=False)}
@@ -104,7 +106,8 @@ class Synthesize(Stage[SynthesizeConfig]):
                 rows.append((commission, row))
         if config.judge and rows:
             questions = [self._question(config.judge, row, items[commission.item]) for commission, row in rows]
-            verdicts = Writer(config.judge, job.runtime, self.cache).write(questions, f"{job.title}, judging")
+            with closing(Writer(config.judge, job.runtime, self.cache)) as judge:
+                verdicts = judge.write(questions, f"{job.title}, judging")
             passed = [_tagged(verdict.text, "verdict").casefold().startswith("yes") for verdict in verdicts]
             counts["rejected by the judge"] = passed.count(False)
             rows = [each for each, keep in zip(rows, passed, strict=True) if keep]

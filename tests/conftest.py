@@ -65,7 +65,13 @@ def cascade(tiny):
     return {
         "lexical": {"kind": "lexical"},
         "recall": {"kind": "two_tower", "backbone": backbone, "train": {"epochs": 3, "rate": 3e-3, "evals": 1}},
-        "rerank": {"kind": "pairwise", "input": "recall", "backbone": backbone, "train_depth": 4, "train": {"evals": 0}},
+        "rerank": {
+            "kind": "pairwise",
+            "input": "recall",
+            "backbone": backbone,
+            "train_depth": 4,
+            "train": {"evals": 0},
+        },
         "fusion": {
             "kind": "gbdt",
             "inputs": ["rerank", "recall", "lexical"],

@@ -13,7 +13,9 @@ def cli(*arguments):
 
 
 def test_help_imports_nothing_heavy():
-    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "rankstack", "--help"], capture_output=True, text=True, check=True)
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "rankstack", "--help"], capture_output=True, text=True, check=True
+    )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "predict" in result.stdout
     assert "typer" in imported

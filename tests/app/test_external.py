@@ -5,14 +5,22 @@ import rankstack
 from rankstack.trainers.negatives import Sampler
 from tests.support.planted import CUES, NAMES, write_ai4code
 
-ROWS = pd.DataFrame({"Wrong": [f"B.{cue}" for cue in CUES[:30]], "Right": "A.riry", "label": range(30), "from": range(30)})
-MAPPING = {"columns": {"answer": "Wrong", "correct": "Right"}, "item": "label", "strip": {"answer": "^[A-D]\\.", "correct": "^A\\."}}
+ROWS = pd.DataFrame(
+    {"Wrong": [f"B.{cue}" for cue in CUES[:30]], "Right": "A.riry", "label": range(30), "from": range(30)}
+)
+MAPPING = {
+    "columns": {"answer": "Wrong", "correct": "Right"},
+    "item": "label",
+    "strip": {"answer": "^[A-D]\\.", "correct": "^A\\."},
+}
 
 
 @pytest.fixture
 def trained_on(monkeypatch):
     seen, real = [], Sampler.__init__
-    monkeypatch.setattr(Sampler, "__init__", lambda self, shard, *rest: seen.append(shard.data) or real(self, shard, *rest))
+    monkeypatch.setattr(
+        Sampler, "__init__", lambda self, shard, *rest: seen.append(shard.data) or real(self, shard, *rest)
+    )
     return seen
 
 
@@ -24,8 +32,15 @@ def phase(tiny, *data, **settings):
 @pytest.mark.parametrize("name", ["more.csv", "more.parquet", "more.jsonl"])
 def test_a_set_trains_once_for_all_folds_and_a_later_phase_starts_from_it(run, tiny, trained_on, name):
     rows = pd.concat([ROWS, pd.DataFrame({"Wrong": ["B.riry", "x"], "Right": "A.riry", "label": [0, None]})])
-    {"csv": rows.to_csv, "parquet": rows.to_parquet, "jsonl": lambda path: rows.to_json(path, orient="records", lines=True)}[name[5:]](name)
-    stages = {"first": phase(tiny, "more", query="{answer:1}"), "second": phase(tiny, "train", init_from="first", query="{answer:1}")}
+    {
+        "csv": rows.to_csv,
+        "parquet": rows.to_parquet,
+        "jsonl": lambda path: rows.to_json(path, orient="records", lines=True),
+    }[name[5:]](name)
+    stages = {
+        "first": phase(tiny, "more", query="{answer:1}"),
+        "second": phase(tiny, "train", init_from="first", query="{answer:1}"),
+    }
     sets = {"more": {"path": name, "distinct": ["answer", "correct"]} | MAPPING}
     overrides = ["stages.first.train={epochs: 40, rate: 3e-3}", "stages.second.train.negatives.stage=first"]
     result = run(stages, *overrides, sets=sets, split={"folds": 3})
@@ -36,7 +51,11 @@ def test_a_set_trains_once_for_all_folds_and_a_later_phase_starts_from_it(run, t
 
 def test_rewrites_leave_the_folds_of_their_sources(run, tiny, trained_on):
     ROWS.to_csv("more.csv")
-    result = run({"recall": phase(tiny, "more")}, sets={"more": {"path": "more.csv", "source": "from"} | MAPPING}, split={"folds": 3})
+    result = run(
+        {"recall": phase(tiny, "more")},
+        sets={"more": {"path": "more.csv", "source": "from"} | MAPPING},
+        split={"folds": 3},
+    )
     folds = pd.read_csv(result.folder / "folds.csv")
     fold_of = dict(zip(folds["query_id"].str[:-2], folds["fold"], strict=True))
     for fold, data in enumerate(trained_on):
@@ -48,7 +67,9 @@ def test_a_sets_own_items_train_and_are_never_submitted(run, tiny, trained_on):
     sets = {"more": {"path": "more.csv", "columns": {"answer": "Wrong"}, "item_columns": {"misconception": "why"}}}
     rerank = phase(tiny, "train", "more", kind="pairwise", input="recall", train_depth=3)
     result = run({"recall": phase(tiny, "train", "more"), "rerank": rerank}, sets=sets)
-    assert all({"own a", "own b"} <= set(data.column("item", "misconception", data.labels["item"])) for data in trained_on)
+    assert all(
+        {"own a", "own b"} <= set(data.column("item", "misconception", data.labels["item"])) for data in trained_on
+    )
     assert len(trained_on[0].items) == 32
     assert "more" not in result.submission.read_text()
 

@@ -17,7 +17,10 @@ def scores(result, stage, part="validation"):
 
 def test_a_folds_labels_change_none_of_its_first_stage_scores(run, cascade, tmp_path):
     data = write_eedi(tmp_path / "data")
-    stages, settings = {name: cascade[name] for name in ("lexical", "recall")}, {"data": str(data), "split": {"folds": 3}}
+    stages, settings = (
+        {name: cascade[name] for name in ("lexical", "recall")},
+        {"data": str(data), "split": {"folds": 3}},
+    )
     before = run(stages, "output=before", **settings)
     questions = pd.read_csv(before.folder / "folds.csv").query("fold == 0")["query_id"].str[:-2].astype(int)
     table = pd.read_csv(data / "train.csv")
@@ -36,8 +39,19 @@ def test_a_folds_labels_change_none_of_its_first_stage_scores(run, cascade, tmp_
 @pytest.mark.parametrize("task", ["eedi", "ai4code"])
 def test_random_labels_score_at_chance_through_the_whole_cascade(run, cascade, tmp_path, task, holdout):
     data = WRITERS[task](tmp_path / "data", 150, random_labels=True)
-    eager = ["stages.recall.train.epochs=12", "stages.rerank.train.rate=3e-3", "stages.fusion.lightgbm={rounds: 150, rate: 0.3}"]
-    result = run(cascade, *eager, "stages.fusion.train_depth=30", task=task, data=str(data), split={"folds": 3, "holdout": holdout})
+    eager = [
+        "stages.recall.train.epochs=12",
+        "stages.rerank.train.rate=3e-3",
+        "stages.fusion.lightgbm={rounds: 150, rate: 0.3}",
+    ]
+    result = run(
+        cascade,
+        *eager,
+        "stages.fusion.train_depth=30",
+        task=task,
+        data=str(data),
+        split={"folds": 3, "holdout": holdout},
+    )
     if task == "eedi":
         chance = sum(1 / rank for rank in range(1, 26)) / 30
         assert all(abs(stage["metric"] - chance) < 0.05 for stage in result.metrics["stages"].values())
@@ -53,7 +67,9 @@ def test_shuffling_queries_and_unordered_items_changes_no_score(run, cascade, tm
         pd.read_csv(path, dtype=str).sample(frac=1, random_state=0).to_csv(path, index=False)
     for path in data.glob("*/*.json"):
         notebook = json.loads(path.read_text())
-        cells = sorted(notebook["source"], key=lambda cell: (notebook["cell_type"][cell] != "code") * random.Random(cell).random())
+        cells = sorted(
+            notebook["source"], key=lambda cell: (notebook["cell_type"][cell] != "code") * random.Random(cell).random()
+        )
         path.write_text(json.dumps({key: {cell: values[cell] for cell in cells} for key, values in notebook.items()}))
     after = run(cascade, "output=after", "cache=empty", task=task, data=str(data))
     for stage in cascade:
@@ -64,5 +80,7 @@ def test_shuffling_queries_and_unordered_items_changes_no_score(run, cascade, tm
 def test_siblings_share_a_fold_and_the_solution_is_never_read(run, tmp_path):
     data = write_eedi(tmp_path / "data")
     (data / "solution.csv").mkdir()
-    folds = pd.read_csv(run({"words": {"kind": "lexical"}}, "task.group_by=question", data=str(data)).folder / "folds.csv")
+    folds = pd.read_csv(
+        run({"words": {"kind": "lexical"}}, "task.group_by=question", data=str(data)).folder / "folds.csv"
+    )
     assert (folds.groupby(folds["query_id"].str[:-2])["fold"].nunique() == 1).all()

@@ -6,8 +6,12 @@ from rankstack.recipe import Recipe
 
 
 def test_profile_parent_recipe_and_overrides_apply_in_that_order(tmp_path):
-    (tmp_path / "base.yaml").write_text("extends: eedi/demo\nseed: 1\nruntime: {batch_tokens: 99}\nstages: {fusion: null}")
-    (tmp_path / "mine.yaml").write_bytes("\ufeffextends: base.yaml\r\nseed: 2\r\nstages: {recall: {train: {rate: 1e-5}}}".encode())
+    (tmp_path / "base.yaml").write_text(
+        "extends: eedi/demo\nseed: 1\nruntime: {batch_tokens: 99}\nstages: {fusion: null}"
+    )
+    (tmp_path / "mine.yaml").write_bytes(
+        "\ufeffextends: base.yaml\r\nseed: 2\r\nstages: {recall: {train: {rate: 1e-5}}}".encode()
+    )
     recipe = Recipe.load("mine.yaml", ["profile=kaggle-t4", "vars.encoder=other", "data=007"], {"split": {"folds": 4}})
     assert (recipe.seed, recipe.runtime.precision, recipe.runtime.batch_tokens) == (2, "fp16", 99)
     assert (recipe.split.folds, recipe.split.holdout, recipe.data) == (4, True, tmp_path / "007")
@@ -56,7 +60,11 @@ def test_bad_recipe_files_are_named(tmp_path):
     (tmp_path / "a.yaml").write_text("extends: b.yaml")
     (tmp_path / "b.yaml").write_text("extends: a.yaml")
     (tmp_path / "c.yaml").write_text("seed: 1\nstages: [\n")
-    for name, message in {"a.yaml": "cycle", "c.yaml": "line 3: broken YAML", "eedi/dmeo": "Did you mean 'eedi/demo'"}.items():
+    for name, message in {
+        "a.yaml": "cycle",
+        "c.yaml": "line 3: broken YAML",
+        "eedi/dmeo": "Did you mean 'eedi/demo'",
+    }.items():
         with pytest.raises(UserError, match=message):
             Recipe.load(name)
 

@@ -45,7 +45,10 @@ def test_each_change_recomputes_only_what_it_must(run, recipe, cascade, tmp_path
 
 def test_a_result_does_not_depend_on_what_the_cache_held(run, cascade):
     run(cascade)
-    warm, cold = (run(cascade, "stages.rerank.depth=2", "submit=fusion", f"cache={name}").submission.read_text() for name in ("cache", "new"))
+    warm, cold = (
+        run(cascade, "stages.rerank.depth=2", "submit=fusion", f"cache={name}").submission.read_text()
+        for name in ("cache", "new")
+    )
     assert warm == cold
 
 
@@ -60,7 +63,12 @@ def test_folds_can_be_added_later_and_feed_a_reranker_trained_once(run, cascade,
 
 @pytest.mark.parametrize(("final", "models"), [("mean_scores", 3), ("mean_adapters", 1), ("refit", 1)])
 def test_each_final_model_predicts_the_runs_submission(run, tiny, planted, final, models):
-    recall = {"kind": "two_tower", "backbone": {"model": tiny["qwen2"], "lora": {}}, "final": final, "train": {"evals": 0}}
+    recall = {
+        "kind": "two_tower",
+        "backbone": {"model": tiny["qwen2"], "lora": {}},
+        "final": final,
+        "train": {"evals": 0},
+    }
     result = run({"recall": recall}, split={"folds": 3})
     assert len(list((result.folder / "models" / "recall").iterdir())) == models
     assert rankstack.predict(result.folder, data=planted["eedi"]).path.read_text() == result.submission.read_text()
@@ -70,7 +78,10 @@ def test_changed_data_or_weights_and_damaged_entries_are_never_served(run, tmp_p
     data, model = write_eedi(tmp_path / "data"), save_tiny("bert", tmp_path / "model")
 
     def cached():
-        return having(run({"recall": {"kind": "two_tower", "backbone": {"model": model}, "train": None}}, data=str(data)), "cached")
+        return having(
+            run({"recall": {"kind": "two_tower", "backbone": {"model": model}, "train": None}}, data=str(data)),
+            "cached",
+        )
 
     assert not cached()
     save_tiny("bert", model, initializer_range=0.5)
@@ -112,7 +123,9 @@ def test_output_touches_only_its_own_files(run, tmp_path):
     assert (tmp_path / "out" / "notes.csv").read_text() == "mine"
 
 
-def test_predict_needs_only_the_test_files_and_takes_only_overrides_that_need_no_training(run, cascade, planted, tmp_path):
+def test_predict_needs_only_the_test_files_and_takes_only_overrides_that_need_no_training(
+    run, cascade, planted, tmp_path
+):
     folder = run(cascade, "submit=fusion").folder.rename(tmp_path / "moved")
     shutil.rmtree(tmp_path / "cache")
     data = shutil.copytree(planted["eedi"], tmp_path / "data", ignore=shutil.ignore_patterns("train*"))

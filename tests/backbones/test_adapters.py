@@ -11,11 +11,17 @@ from tests.support.building import disturb, make_head, shard_of
 
 def scores(head, shard):
     with torch.no_grad():
-        return torch.tensor(head.eval().rescore(shard, slates_of(shard.inputs["earlier"].top(3).pairs)).pairs["score"].to_numpy())
+        return torch.tensor(
+            head.eval().rescore(shard, slates_of(shard.inputs["earlier"].top(3).pairs)).pairs["score"].to_numpy()
+        )
 
 
 def weights_with(model, adapter):
-    return peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), adapter).merge_and_unload().state_dict()
+    return (
+        peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), adapter)
+        .merge_and_unload()
+        .state_dict()
+    )
 
 
 def saved_adapters(folder, count, **settings):
@@ -51,7 +57,12 @@ def test_heads_are_averaged_too(tiny, planted, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "quantize", "readout"),
-    [("deberta-v2", None, "answers"), ("bert", None, "answers"), ("qwen2", None, "scalar"), ("qwen2", "nf4", "answers")],
+    [
+        ("deberta-v2", None, "answers"),
+        ("bert", None, "answers"),
+        ("qwen2", None, "scalar"),
+        ("qwen2", "nf4", "answers"),
+    ],
 )
 def test_a_reloaded_adapter_keeps_its_head_and_its_update(tiny, planted, tmp_path, kind, quantize, readout):
     shard = shard_of("eedi", planted["eedi"])
@@ -62,7 +73,9 @@ def test_a_reloaded_adapter_keeps_its_head_and_its_update(tiny, planted, tmp_pat
     head.save(tmp_path)
     expected = scores(head, shard)
     assert expected.std() > 1e-4
-    torch.testing.assert_close(scores(make_head("pairwise", "eedi", start=tmp_path, **settings), shard), expected, atol=1e-5, rtol=1e-4)
+    torch.testing.assert_close(
+        scores(make_head("pairwise", "eedi", start=tmp_path, **settings), shard), expected, atol=1e-5, rtol=1e-4
+    )
 
 
 def test_someone_elses_adapter_serves_as_an_embedder(tiny, planted, tmp_path):

@@ -28,7 +28,14 @@ def same(ours, theirs):
 
 @pytest.mark.parametrize(
     ("kind", "pooling"),
-    [("bert", "mean"), ("bert", "cls"), ("bert", "lstm_attention"), ("mpnet", "attention"), ("deberta-v2", "mean"), ("qwen2", "auto")],
+    [
+        ("bert", "mean"),
+        ("bert", "cls"),
+        ("bert", "lstm_attention"),
+        ("mpnet", "attention"),
+        ("deberta-v2", "mean"),
+        ("qwen2", "auto"),
+    ],
 )
 def test_a_batch_equals_its_texts_one_by_one(tiny, kind, pooling):
     model = disturb(embedder(tiny[kind], pooling, trainable=True))
@@ -49,7 +56,13 @@ def test_a_checkpoints_pooling_prompts_and_layers_are_honoured_and_saved(tiny, t
 
 @pytest.mark.parametrize(
     ("kind", "pooling", "lora"),
-    [("bert", "mean", None), ("bert", "cls", {}), ("qwen2", "auto", None), ("qwen2", "auto", {}), ("mpnet", "lstm_attention", None)],
+    [
+        ("bert", "mean", None),
+        ("bert", "cls", {}),
+        ("qwen2", "auto", None),
+        ("qwen2", "auto", {}),
+        ("mpnet", "lstm_attention", None),
+    ],
 )
 def test_a_saved_model_gives_equal_vectors_here_and_in_sentence_transformers(tiny, tmp_path, kind, pooling, lora):
     model = disturb(embedder(tiny[kind], pooling, trainable=True, lora=lora))
@@ -66,5 +79,8 @@ def test_a_checkpoint_cannot_name_code_to_import(tiny, tmp_path):
 
 
 def test_the_real_minilm_gives_sentence_transformers_vectors():
-    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["Adds the denominators", "import pandas as pd\n" * 99, "é 数"]
+    name, texts = (
+        "sentence-transformers/all-MiniLM-L6-v2",
+        ["Adds the denominators", "import pandas as pd\n" * 99, "é 数"],
+    )
     same(vectors(embedder(name), texts), SentenceTransformer(name).encode(texts))

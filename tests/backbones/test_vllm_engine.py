@@ -1,9 +1,9 @@
 """Holds a real vLLM to the transformers engine. It runs wherever vllm imports."""
 
-import gc
 import json
 import multiprocessing
 import os
+from contextlib import closing
 from importlib.util import find_spec
 
 import pytest
@@ -39,7 +39,6 @@ def _workers_end_with_their_engine(monkeypatch):
     for name, value in {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_CPU_KVCACHE_SPACE": "1"}.items():
         monkeypatch.setenv(name, os.environ.get(name, value))
     yield
-    gc.collect()
     assert not multiprocessing.active_children()
 
 
@@ -52,9 +51,10 @@ def trained(kind, shard, folder):
 
 
 def both_engines(kind, read, start):
-    with torch.no_grad():
-        backbones = ({"model": MODEL}, {"model": MODEL} | VLLM)
-        return [read(make_head(kind, "eedi", start=start, runtime=RUNTIME, backbone=each).eval()) for each in backbones]
+    for backbone in ({"model": MODEL}, {"model": MODEL} | VLLM):
+        with torch.no_grad(), closing(make_head(kind, "eedi", start=start, runtime=RUNTIME, backbone=backbone)) as head:
+            found = read(head.eval())
+        yield found
 
 
 @needs_vllm
@@ -64,13 +64,15 @@ def test_scores_of_25_options_and_embeddings_agree_with_and_without_an_adapter(k
     def read(head):
         if kind == "two_tower":
             return head.embed(shard.data, "query").cpu()
-        return torch.tensor(head.rescore(shard, slates_of(shard.inputs["earlier"].top(25).pairs)).pairs["score"].to_numpy())
+        return torch.tensor(
+            head.rescore(shard, slates_of(shard.inputs["earlier"].top(25).pairs)).pairs["score"].to_numpy()
+        )
 
-    plain, tuned = both_engines(kind, read, None), both_engines(kind, read, trained(kind, shard, tmp_path))
+    plain, tuned = (list(both_engines(kind, read, start)) for start in (None, trained(kind, shard, tmp_path)))
     errors = [float((a - b).abs().max()) for a, b in (plain, tuned)]
     effect = float((plain[0] - tuned[0]).abs().max())
     print(json.dumps({"kind": kind, "errors": errors, "effect of the adapter": effect}))
-    assert max(errors) < (0.05 if kind == "listwise" else 2e-3)
+    assert max(errors) < (0.05 if torch.cuda.is_available() else 1e-3)  # GPU kernels may use TF32
     assert max(errors) < effect / 10
 
 
@@ -81,7 +83,8 @@ def test_greedy_text_agrees():
         checkpoint = Checkpoint(BackboneConfig(model=MODEL, **settings))
         engine = load_engine(checkpoint, Tokenizer(checkpoint), "tokens", RUNTIME, trainable=False)
         prompts = [[Piece("What is the capital of France?")], [Piece("Explain how to add two fractions.")]]
-        return engine.generate(engine.tokenizer.chat(prompts), Sampling(24))
+        with closing(engine):
+            return engine.generate(engine.tokenizer.chat(prompts), Sampling(24))
 
     replies = generated()
     assert [reply.complete for reply in replies] == [True, False]

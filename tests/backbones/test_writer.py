@@ -69,7 +69,10 @@ def test_a_key_in_the_config_is_refused_without_being_repeated(api):
 
 
 def test_a_local_model_writes_once_too(tiny, tmp_path, monkeypatch):
-    config, prompts = WriterConfig(backbone={"model": tiny["qwen2"]}, max_new_tokens=5, temperature=1), [[Piece("baba")]] * 2
+    config, prompts = (
+        WriterConfig(backbone={"model": tiny["qwen2"]}, max_new_tokens=5, temperature=1),
+        [[Piece("baba")]] * 2,
+    )
     first = Writer(config, CPU, tmp_path).write(prompts, "test", draws=[0, 1])
     assert first[0] != first[1]
     monkeypatch.delattr(Decoder, "generate")

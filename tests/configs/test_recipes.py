@@ -31,7 +31,10 @@ def shrunk(name, tiny, url):
             if writer.get("api") or stage["kind"] == "synthesize":  # a random model writes nothing that parses
                 writer |= {"api": {"model": "scripted", "base_url": url}, "backbone": None}
         if backbone := stage.get("backbone"):
-            kind = next((kind for kind in ("mpnet", "deberta-v2") if kind.removesuffix("-v2") in backbone["model"].lower()), "qwen2")
+            kind = next(
+                (kind for kind in ("mpnet", "deberta-v2") if kind.removesuffix("-v2") in backbone["model"].lower()),
+                "qwen2",
+            )
             backbone |= {"model": tiny[kind], "engine": "transformers", "lora": backbone["lora"] and {"rank": 2}}
         if stage["kind"] == "reason":
             stage["max_new_tokens"] = 4
@@ -55,12 +58,18 @@ def test_a_published_recipe_runs_end_to_end_on_tiny_models(name, tiny, tmp_path,
     monkeypatch.setattr(Sampler, "batch", batch)
     task = name.partition("/")[0]
     data = WRITERS[task](tmp_path / "data", 12)
-    pd.DataFrame({"question": "riry", "correct": "sisy", "answer": CUES[:8], "rationale": CUES[8:16]}).to_csv("malalgoqa.csv")
+    pd.DataFrame({"question": "riry", "correct": "sisy", "answer": CUES[:8], "rationale": CUES[8:16]}).to_csv(
+        "malalgoqa.csv"
+    )
     with serving(competent) as server:
         (tmp_path / "tiny.yaml").write_text(yaml.safe_dump(shrunk(name, tiny, server.url), sort_keys=False))
         result = rankstack.run("tiny.yaml", data=data)
 
-    generated = {stage: figures["reports"] for stage, figures in result.metrics["stages"].items() if figures["kind"] == "synthesize"}
+    generated = {
+        stage: figures["reports"]
+        for stage, figures in result.metrics["stages"].items()
+        if figures["kind"] == "synthesize"
+    }
     assert bool(generated) == (task == "eedi")
     for stage, reports in generated.items():
         assert sum(query.startswith(f"{stage}:") for query in trained) == max(report["kept"] for report in reports) > 0

@@ -31,9 +31,15 @@ def test_shards_cover_the_set_and_keep_siblings_together(name, planted, monkeypa
 
 
 def test_a_shifted_set_shares_catalogue_keys_and_keeps_its_own_items_apart():
-    base, other = catalogue_set(["q"], ["a", "b"], [(0, 1)]), catalogue_set(["r", "s"], ["a", "b", "own"], [(0, 1), (1, 2)])
+    base, other = (
+        catalogue_set(["q"], ["a", "b"], [(0, 1)]),
+        catalogue_set(["r", "s"], ["a", "b", "own"], [(0, 1), (1, 2)]),
+    )
     joined = RankingSet.concat([base, other.shifted(1000, base)])
-    texts, names = joined.column("query", "text", joined.labels["query"]), joined.column("item", "name", joined.labels["item"])
+    texts, names = (
+        joined.column("query", "text", joined.labels["query"]),
+        joined.column("item", "name", joined.labels["item"]),
+    )
     assert dict(zip(texts, names, strict=True)) == {"q": "b", "r": "b", "s": "own"}
     assert len(joined.items) == 3
 

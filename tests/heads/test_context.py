@@ -46,7 +46,9 @@ def test_like_queries_share_a_pass_with_their_top_items_and_training_samples_the
 
 
 @pytest.mark.parametrize("kind", ["bert", "mpnet"])
-@pytest.mark.parametrize(("name", "passed_on"), [("eedi", {"relevance"}), ("ai4code", {"position", "bin_position", "anchored_position"})])
+@pytest.mark.parametrize(
+    ("name", "passed_on"), [("eedi", {"relevance"}), ("ai4code", {"position", "bin_position", "anchored_position"})]
+)
 def test_a_batch_equals_its_families_one_by_one_and_every_output_is_passed_on(tiny, planted, kind, name, passed_on):
     shard = shard_of(name, planted[name])
     head = disturb(make_head("context", name, shard, backbone={"model": tiny[kind]}, anchor_weight=1)).eval()
@@ -54,6 +56,8 @@ def test_a_batch_equals_its_families_one_by_one_and_every_output_is_passed_on(ti
     siblings = shard.data.queries["siblings"]
     with torch.no_grad():
         together = head.rescore(shard, slates)
-        alone = [head.rescore(shard, [each for each in slates if siblings[each.query] == one]) for one in siblings.unique()]
+        alone = [
+            head.rescore(shard, [each for each in slates if siblings[each.query] == one]) for one in siblings.unique()
+        ]
     pd.testing.assert_frame_equal(together.pairs, pd.concat(each.pairs for each in alone), atol=1e-5)
     assert passed_on <= {*together.pairs, *([] if together.outputs is None else together.outputs)}

@@ -28,7 +28,10 @@ def test_unordered_items_are_a_set():
     network, inputs = network_and_inputs(ordered=False)
     order = torch.randperm(7)
     shuffled = inputs._replace(
-        prior=inputs.prior[:, order], cells=inputs.cells[:, order], items=inputs.items[order], item_vectors=inputs.item_vectors[order]
+        prior=inputs.prior[:, order],
+        cells=inputs.cells[:, order],
+        items=inputs.items[order],
+        item_vectors=inputs.item_vectors[order],
     )
     torch.testing.assert_close(network(shuffled).pointer, network(inputs).pointer[:, order])
 

@@ -29,4 +29,7 @@ def test_projecting_only_the_targets_equals_the_plain_loss(tiny, tmp_path, kind)
         return torch.nn.functional.cross_entropy(logits, targets, ignore_index=IGNORED)
 
     loss, found = step_gradients(head, batch())
-    assert_same_step((loss, {name.removeprefix("backbone.model."): each for name, each in found.items()}), gradients(model, [plain_loss]))
+    assert_same_step(
+        (loss, {name.removeprefix("backbone.model."): each for name, each in found.items()}),
+        gradients(model, [plain_loss]),
+    )

@@ -18,11 +18,15 @@ def listwise(tiny, shard=None, **settings):
 def test_52_options_score_as_the_plain_model_does_and_each_stays_on_its_line(tiny):
     data = catalogue_set(["koko"], [f"{word}\nB. fake" for word in WORDS[:52]])
     head = listwise(tiny, options=52, query="{text}", item="{name}")
-    options = "".join(f"\n{x}. {name.replace(chr(10), ' ')}" for x, name in zip(LETTERS, data.items["name"], strict=True))
+    options = "".join(
+        f"\n{x}. {name.replace(chr(10), ' ')}" for x, name in zip(LETTERS, data.items["name"], strict=True)
+    )
     message = {"role": "user", "content": f"{head.config.instruction}\n\nkoko\n{options}\n\n{head.config.question}"}
     tokenizer, model = AutoTokenizer.from_pretrained(tiny["qwen2"]), AutoModelForCausalLM.from_pretrained(tiny["qwen2"])
     with torch.no_grad():
-        logits = model(**tokenizer.apply_chat_template([message], add_generation_prompt=True, return_tensors="pt")).logits
+        logits = model(
+            **tokenizer.apply_chat_template([message], add_generation_prompt=True, return_tensors="pt")
+        ).logits
         found = head.rescore(Shard(data), [Slate(0, np.arange(52), np.ones(52))]).pairs["score"]
     expected = logits[0, -1, tokenizer.convert_tokens_to_ids(list(LETTERS))].log_softmax(0)
     np.testing.assert_allclose(found, expected, atol=1e-5)

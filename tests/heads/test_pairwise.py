@@ -8,28 +8,49 @@ from rankstack.core.templates import plain_text
 from rankstack.heads.base import pairs_of
 from rankstack.heads.examples import Examples, ExamplesConfig
 from rankstack.stages.shortlist import slates_of
-from tests.support.building import assert_same_step, catalogue_set, gradients, make_batch, make_head, random_scores, shard_of, step_gradients
+from tests.support.building import (
+    assert_same_step,
+    catalogue_set,
+    gradients,
+    make_batch,
+    make_head,
+    random_scores,
+    shard_of,
+    step_gradients,
+)
 
 
 @pytest.mark.parametrize("batch_tokens", [150, 4096])
 @pytest.mark.parametrize("kind", ["bert", "deberta-v2", "qwen2"])
 def test_scores_and_gradients_equal_one_pair_a_sequence(tiny, planted, tmp_path, kind, batch_tokens):
     shard, causal = shard_of("eedi", planted["eedi"], 6), kind == "qwen2"
-    head = make_head("pairwise", "eedi", shard, runtime=Runtime(device="cpu", batch_tokens=batch_tokens), backbone={"model": tiny[kind]})
+    head = make_head(
+        "pairwise",
+        "eedi",
+        shard,
+        runtime=Runtime(device="cpu", batch_tokens=batch_tokens),
+        backbone={"model": tiny[kind]},
+    )
     head.save(tmp_path)
     model = (AutoModelForCausalLM if causal else AutoModelForSequenceClassification).from_pretrained(tmp_path)
     tokenizer, batch = AutoTokenizer.from_pretrained(tmp_path), make_batch(head, shard, 5)
 
     def score(query, item):
         if not causal:
-            return model(**tokenizer(query, item, return_tensors="pt", return_token_type_ids=kind == "bert")).logits[0, 0]
+            return model(**tokenizer(query, item, return_tensors="pt", return_token_type_ids=kind == "bert")).logits[
+                0, 0
+            ]
         prompt = f"{head.config.instruction}\n\n{query}\n\n{head.config.question}{item}"
-        inputs = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt")
+        inputs = tokenizer.apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True, return_tensors="pt"
+        )
         yes, no = model(**inputs).logits[0, -1, tokenizer.convert_tokens_to_ids(["Yes", "No"])]
         return yes - no
 
     texts = head.drafts(shard.data, batch.slates, training=True)
-    logits = torch.stack([torch.stack([score(plain_text(query), plain_text(item)) for item in items]) for query, items in texts])
+    logits = torch.stack(
+        [torch.stack([score(plain_text(query), plain_text(item)) for item in items]) for query, items in texts]
+    )
     with torch.no_grad():
         scores = torch.tensor(head.rescore(shard, batch.slates).pairs["score"].to_numpy())
     torch.testing.assert_close(scores, logits.detach().flatten(), atol=1e-5, rtol=0)
@@ -44,4 +65,9 @@ def test_a_training_query_is_never_its_own_example():
     pairs = pairs_of(slates_of(Shard(data, {"e": random_scores(data)}).inputs["e"].pairs), 0)
     names = zip(data.column("query", "text", pairs["query"]), data.column("item", "name", pairs["item"]), strict=True)
     shown = dict(zip(names, map(plain_text, examples.drafts(data, pairs, training=True)), strict=True))
-    assert shown == {("first", "a"): "/second", ("second", "a"): "/first", ("first", "unseen"): "", ("second", "unseen"): ""}
+    assert shown == {
+        ("first", "a"): "/second",
+        ("second", "a"): "/first",
+        ("first", "unseen"): "",
+        ("second", "unseen"): "",
+    }

@@ -8,7 +8,15 @@ from rankstack.core.shard import Shard
 from rankstack.core.templates import Template, plain_text
 from rankstack.heads.base import EVERY_ITEM
 from rankstack.trainers.negatives import Negatives, Sampler
-from tests.support.building import assert_same_step, catalogue_set, gradients, make_batch, make_head, shard_of, step_gradients
+from tests.support.building import (
+    assert_same_step,
+    catalogue_set,
+    gradients,
+    make_batch,
+    make_head,
+    shard_of,
+    step_gradients,
+)
 
 SMALL_PASSES = Runtime(device="cpu", batch_tokens=64)
 
@@ -22,7 +30,11 @@ def whole_batch(shard, count):
 def test_a_step_equals_a_plain_softmax_over_texts_run_one_by_one(tiny, planted, name, kind):
     shard = shard_of(name, planted[name])
     head = make_head("two_tower", name, shard, runtime=SMALL_PASSES, backbone={"model": tiny[kind]})
-    data, model, tokenizer = shard.data, AutoModel.from_pretrained(tiny[kind]), AutoTokenizer.from_pretrained(tiny[kind])
+    data, model, tokenizer = (
+        shard.data,
+        AutoModel.from_pretrained(tiny[kind]),
+        AutoTokenizer.from_pretrained(tiny[kind]),
+    )
 
     def vector(template, side, *keys):
         text = plain_text(Template(template, side).drafts(data, *keys)[0])
@@ -43,19 +55,31 @@ def test_a_step_equals_a_plain_softmax_over_texts_run_one_by_one(tiny, planted, 
     assert_same_step(ours, gradients(model, [plain_loss]))
 
 
-@pytest.mark.parametrize(("kind", "settings"), [("bert", {"dropout": 0.2}), ("qwen2", {"lora": {}, "gradient_checkpointing": True})])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("bert", {"dropout": 0.2}), ("qwen2", {"lora": {}, "gradient_checkpointing": True})]
+)
 def test_gradient_caching_equals_the_large_batch(tiny, planted, kind, settings):
     shard, steps = shard_of("eedi", planted["eedi"], 24), []
     for caching in (True, False):
         backbone = {"model": tiny[kind]} | settings
-        head = make_head("two_tower", "eedi", shard, runtime=SMALL_PASSES, backbone=backbone, cache_gradients=caching, learn_temperature=True)
+        head = make_head(
+            "two_tower",
+            "eedi",
+            shard,
+            runtime=SMALL_PASSES,
+            backbone=backbone,
+            cache_gradients=caching,
+            learn_temperature=True,
+        )
         steps.append(step_gradients(head.train(), make_batch(head, shard)))
     assert steps[0][1]["layers.log_temperature"] != 0
     assert_same_step(*steps)
 
 
 def test_equal_labels_and_other_right_answers_are_no_negatives_and_equal_texts_are_encoded_once(tiny):
-    shard = Shard(catalogue_set(["koko", "koko", "momo", "popo"], ["baba", "dada"], [(q, i) for q in range(4) for i in (0, 1)]))
+    shard = Shard(
+        catalogue_set(["koko", "koko", "momo", "popo"], ["baba", "dada"], [(q, i) for q in range(4) for i in (0, 1)])
+    )
     head = make_head("two_tower", "eedi", shard, backbone={"model": tiny["bert"]}, query="{text}", item="{name}")
     rows = []
     head.embedder.backbone.model.register_forward_hook(lambda *call: rows.append(len(call[2].last_hidden_state)))

@@ -22,7 +22,9 @@ A, B = scores_from({0: {1: 0.6, 2: 0.4}}), scores_from({0: {3: 0.8, 2: 0.2}})
 def test_each_method_follows_its_formula(method, strengths):
     mixed = mix([A, B], np.array([3, 1]), method).pairs
     assert mixed["item"].tolist() == sorted(strengths, key=strengths.get, reverse=True)
-    assert mixed.set_index("item")["probability"].to_dict() == pytest.approx({k: v / sum(strengths.values()) for k, v in strengths.items()})
+    assert mixed.set_index("item")["probability"].to_dict() == pytest.approx(
+        {k: v / sum(strengths.values()) for k, v in strengths.items()}
+    )
 
 
 def test_the_mean_of_folds_keeps_skipped_items_last():
@@ -36,7 +38,9 @@ def test_the_mean_of_folds_keeps_skipped_items_last():
 def test_joined_vectors_score_the_weighted_mean_cosine(run, tiny):
     frozen = {"kind": "two_tower", "train": None, "keep_vectors": True}
     stages = {name: frozen | {"backbone": {"model": tiny[name]}} for name in ("bert", "qwen2")}
-    folder = run(stages | {"joined": {"kind": "blend", "method": "vectors", "inputs": list(stages), "weights": [3, 1]}}).folder
+    folder = run(
+        stages | {"joined": {"kind": "blend", "method": "vectors", "inputs": list(stages), "weights": [3, 1]}}
+    ).folder
     bert, qwen2, joined = (
         pd.read_parquet(folder / "scores" / name / "test").set_index(["query_id", "item_id"])["score"].sort_index()
         for name in (*stages, "joined")

@@ -6,7 +6,10 @@ import pytest
 from rankstack.core import data as data_module
 from tests.support.planted import WRITERS
 
-SMALL = {"lightgbm": {"rounds": 30, "rate": 0.2, "min_leaf_rows": 5}, "catboost": {"rounds": 30, "rate": 0.2, "depth": 3}}
+SMALL = {
+    "lightgbm": {"rounds": 30, "rate": 0.2, "min_leaf_rows": 5},
+    "catboost": {"rounds": 30, "rate": 0.2, "depth": 3},
+}
 BLIND = {"kind": "lexical", "query": "nothing"}
 
 

@@ -13,7 +13,11 @@ FIELDS = {"question": "the question", "correct": "the right answer", "answer": "
 
 def stages(server, tiny, **settings):
     made = {"kind": "synthesize", "api": {"model": "m", "base_url": server.url}, "fields": FIELDS, "per_item": [1]}
-    recall = {"kind": "two_tower", "backbone": {"model": tiny["bert"]}, "train": {"data": ["train", "made"], "evals": 0}}
+    recall = {
+        "kind": "two_tower",
+        "backbone": {"model": tiny["bert"]},
+        "train": {"data": ["train", "made"], "evals": 0},
+    }
     return {"words": {"kind": "lexical"}, "made": made | settings, "recall": recall}
 
 
@@ -25,15 +29,27 @@ def asked_for(prompt):
 def trained_on(monkeypatch):
     """The queries that each neural model was given."""
     seen, real = [], Sampler.__init__
-    monkeypatch.setattr(Sampler, "__init__", lambda self, shard, *rest: seen.append(shard.data.queries) or real(self, shard, *rest))
+    monkeypatch.setattr(
+        Sampler, "__init__", lambda self, shard, *rest: seen.append(shard.data.queries) or real(self, shard, *rest)
+    )
     return seen
 
 
 def test_bad_rows_are_dropped_and_counted_and_the_rest_train(run, tiny, trained_on, monkeypatch, tmp_path):
     def row(question="same", correct="a", answer="b"):
-        return completion(f"<answer>draft</answer> <question>{question}</question><correct>{correct}</correct><answer>{answer}</answer>")
+        return completion(
+            f"<answer>draft</answer> <question>{question}</question>"
+            f"<correct>{correct}</correct><answer>{answer}</answer>"
+        )
 
-    faults = {0: completion("<question>half", "length"), 1: completion("I can't."), 2: row(answer="a"), 3: row(), 4: row(), 5: failure(400)}
+    faults = {
+        0: completion("<question>half", "length"),
+        1: completion("I can't."),
+        2: row(answer="a"),
+        3: row(),
+        4: row(),
+        5: failure(400),
+    }
 
     def script(prompt, seed):
         if "<verdict>" in prompt:
@@ -44,7 +60,9 @@ def test_bad_rows_are_dropped_and_counted_and_the_rest_train(run, tiny, trained_
     with serving(script) as server:
         judge = {"api": {"model": "judge", "base_url": server.url}}
         result = run(stages(server, tiny, distinct=["correct", "answer"], judge=judge))
-    dropped = dict.fromkeys(["cut off", "malformed", "with equal fields", "duplicates", "refused", "rejected by the judge"], 1)
+    dropped = dict.fromkeys(
+        ["cut off", "malformed", "with equal fields", "duplicates", "refused", "rejected by the judge"], 1
+    )
     assert result.metrics["stages"]["made"]["reports"] == [{"asked": 30, "kept": 24, "dropped": dropped}]
     assert set(trained_on[0].query("id.str.startswith('made')")["answer"]) == {"b", *CUES[7:30]}
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"sk-secret-value" in path.read_bytes()]
@@ -83,15 +101,22 @@ def test_a_written_field_reaches_later_stages_and_a_saved_run_calls_no_server_un
         assert len(server.prompts) == len(set(server.prompts))
         with pytest.raises(rankstack.UserError, match=r"api\.base_url"):
             rankstack.predict(result.folder, data=planted["eedi"], cache="empty")
-        again = rankstack.predict(result.folder, f"stages.guess.api.base_url={server.url}", data=planted["eedi"], cache="empty")
+        again = rankstack.predict(
+            result.folder, f"stages.guess.api.base_url={server.url}", data=planted["eedi"], cache="empty"
+        )
     assert again.path.read_text() == result.submission.read_text()
 
 
 def test_a_catalogues_texts_are_saved_with_the_run(run, planted):
     with serving(lambda prompt, _: completion(CUES[NAMES.index(prompt)])) as server:
-        result = run(reasoning(server, side="item", prompt="{misconception}") | {"words": {"kind": "lexical", "item": "{guess}"}})
+        result = run(
+            reasoning(server, side="item", prompt="{misconception}") | {"words": {"kind": "lexical", "item": "{guess}"}}
+        )
     assert result.metric == 1
-    assert rankstack.predict(result.folder, data=planted["eedi"], cache="empty").path.read_text() == result.submission.read_text()
+    assert (
+        rankstack.predict(result.folder, data=planted["eedi"], cache="empty").path.read_text()
+        == result.submission.read_text()
+    )
 
 
 def test_a_reasoner_learns_to_imitate_and_then_needs_no_teacher(run, tiny, planted):
@@ -100,7 +125,10 @@ def test_a_reasoner_learns_to_imitate_and_then_needs_no_teacher(run, tiny, plant
     with serving(lambda prompt, _: completion(NAMES[CUES.index(prompt.split()[1])])) as server:
         result = run(reasoning(server) | {"student": student, "words": {"kind": "lexical", "query": "{student}"}})
     assert result.metric > 0.9
-    assert rankstack.predict(result.folder, data=planted["eedi"], cache="empty").path.read_text() == result.submission.read_text()
+    assert (
+        rankstack.predict(result.folder, data=planted["eedi"], cache="empty").path.read_text()
+        == result.submission.read_text()
+    )
 
 
 def test_a_prompt_cannot_read_the_label(run):

@@ -23,11 +23,22 @@ FAST = {"rate": 3e-3, "head_rate": 3e-3, "evals": 0, "batch_size": 16}
 )
 def test_it_beats_a_blind_ranking(run, tiny, tmp_path, task, kind, model, epochs, settings):
     echo = kind == "grid"  # it reads no text, so its signal has to be one that an earlier stage finds
+    answers = 1 if kind == "listwise" else 3  # tying an item to its letter is hard enough for a tiny model
     if task == "eedi":
-        data, text = write_eedi(tmp_path / "data", questions=60, items=5, echo=echo), {"query": "{answer:1}", "item": "{misconception}"}
+        data, text = (
+            write_eedi(tmp_path / "data", questions=60, items=5, answers=answers, echo=echo),
+            {"query": "{answer:1}", "item": "{misconception}"},
+        )
     else:
-        data, text = write_ai4code(tmp_path / "data", notebooks=60, names=8, echo=echo), {"query": "{markdown:1}", "item": "{code:1}"}
-    head = {"kind": kind, "train": FAST | {"epochs": epochs}} | settings | (text | {"backbone": {"model": tiny[model]}} if model else {})
+        data, text = (
+            write_ai4code(tmp_path / "data", notebooks=60, names=8, answers=answers, echo=echo),
+            {"query": "{markdown:1}", "item": "{code:1}"},
+        )
+    head = (
+        {"kind": kind, "train": FAST | {"epochs": epochs}}
+        | settings
+        | (text | {"backbone": {"model": tiny[model]}} if model else {})
+    )
     stages = {"blind": {"kind": "lexical", "query": "nothing"}, "words": {"kind": "lexical"}, "head": head}
     metrics = run(stages, task=task, data=str(data)).metrics["stages"]
     blind, learnt = metrics["blind"]["metric"], metrics["head"]["metric"]

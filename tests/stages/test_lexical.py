@@ -15,7 +15,9 @@ from tests.support.building import catalogue_set, key
 def test_tfidf_equals_scikit_learns():
     items = ["read_csv of the data", "plot the data data", "fit a model"]
     queries = ["model data", "plot plot read"]
-    peer = TfidfVectorizer(analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True, preprocessor=lambda text: re.sub("_", " ", text))
+    peer = TfidfVectorizer(
+        analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True, preprocessor=lambda text: re.sub("_", " ", text)
+    )
     expected = (peer.fit(items).transform(queries) @ peer.transform(items).T).toarray()
     np.testing.assert_allclose(CharacterTfidf(items, (3, 5)).against(queries)(slice(2), slice(3)), expected, atol=1e-6)
 

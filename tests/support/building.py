@@ -58,7 +58,9 @@ def make_head(kind, task_name, shard=None, start=None, runtime=CPU, **settings):
     """A head that trains on `shard`, or without one only scores."""
     stage = registry.stage_class(kind)
     given = task(task_name).wording | {"kind": kind, "input": "earlier"}
-    config = parse(stage.Config, {name: value for name, value in given.items() if name in stage.Config.model_fields} | settings)
+    config = parse(
+        stage.Config, {name: value for name, value in given.items() if name in stage.Config.model_fields} | settings
+    )
     torch.manual_seed(0)
     return stage.head(config, Setup(runtime, start, shard))
 

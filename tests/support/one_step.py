@@ -20,7 +20,10 @@ def one_step(data, heads, folder):
             trainer = Trainer(head, Course("test", [], None, 0), Schedule(), CPU, Path(folder))
             loss = trainer.accumulate(0, head.losses(make_batch(head, shard, rows=np.arange(size)), trainer.process))
             weights = trainer.weights.items()
-            found[f"{kind} {size}"] = loss, {name: each.grad for name, each in weights if each.grad is not None and each.grad.any()}
+            found[f"{kind} {size}"] = (
+                loss,
+                {name: each.grad for name, each in weights if each.grad is not None and each.grad.any()},
+            )
     return trainer.process, found
 
 

@@ -1,7 +1,7 @@
 """Competition folders with a planted signal: a query holds a cue word that stands for its answer's name.
 
 The cue shares no letters with the name, so only training can find it. With `echo`, the query also quotes the
-name now and then, which word matching can find.
+name now and then, which word matching can find. With `answers`, only the first few names are ever right.
 """
 
 import json
@@ -21,7 +21,7 @@ def _about(rng, answer, echo):
     return " ".join([*words, NAMES[answer]] if rng.random() < echo else words)
 
 
-def write_eedi(folder, questions=48, items=30, echo=0.5, random_labels=False, seed=0):
+def write_eedi(folder, questions=48, items=30, answers=None, echo=0.5, random_labels=False, seed=0):
     rng = random.Random(seed)
     folder.mkdir(parents=True, exist_ok=True)
     rows = []
@@ -31,7 +31,7 @@ def write_eedi(folder, questions=48, items=30, echo=0.5, random_labels=False, se
         row |= {"SubjectId": subject, "SubjectName": rng.choice(FILLERS), "CorrectAnswer": correct}
         row["QuestionText"] = " ".join(rng.choices(FILLERS, k=rng.randint(1, 4)))
         for letter in "ABCD":
-            answer = rng.randrange(items)
+            answer = rng.randrange(answers or items)
             row[f"Answer{letter}Text"] = rng.choice(FILLERS) if letter == correct else _about(rng, answer, echo)
             label = rng.randrange(items) if random_labels else answer
             row[f"Misconception{letter}Id"] = None if letter == correct else label
@@ -49,17 +49,19 @@ def write_notebook(path, cells, rng):
     markdown = [cell for cell, (kind, _) in cells.items() if kind != "code"]
     given = [cell for cell in cells if cell not in markdown] + rng.sample(markdown, len(markdown))
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps({key: {cell: cells[cell][n] for cell in given} for n, key in enumerate(("cell_type", "source"))}))
+    path.write_text(
+        json.dumps({key: {cell: cells[cell][n] for cell in given} for n, key in enumerate(("cell_type", "source"))})
+    )
 
 
-def write_ai4code(folder, notebooks=30, names=12, echo=0.5, random_labels=False, seed=0):
+def write_ai4code(folder, notebooks=30, names=12, answers=None, echo=0.5, random_labels=False, seed=0):
     rng = random.Random(seed)
     orders = []
     for number in range(notebooks + 4):
         cells = {}
         shown = rng.sample(range(names), rng.randint(5, 8))
         for name in shown:
-            if rng.random() < 0.6 or not cells:
+            if name < answers if answers else rng.random() < 0.6 or not cells:
                 cells[f"{rng.getrandbits(32):08x}"] = ("markdown", _about(rng, name, echo))
             cells[f"{rng.getrandbits(32):08x}"] = ("code", f"{NAMES[name]} {rng.choice(FILLERS)}")
         name = f"{rng.getrandbits(56):014x}"

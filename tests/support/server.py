@@ -27,7 +27,9 @@ def competent(prompt, seed):
     order, form = prompt.split("exactly this form")
     cue = CUES[NAMES.index(re.findall(r"(?:answer is|its answer): (\w+)", order)[-1])]
     texts = {"answer": cue, "question": f"written {seed}"}
-    return completion("Let me think. " + "".join(f"<{tag}>{texts.get(tag, 'riry')}</{tag}>" for tag in re.findall(r"</(\w+)>", form)))
+    return completion(
+        "Let me think. " + "".join(f"<{tag}>{texts.get(tag, 'riry')}</{tag}>" for tag in re.findall(r"</(\w+)>", form))
+    )
 
 
 @contextmanager

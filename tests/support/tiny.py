@@ -38,9 +38,14 @@ def _word_pieces():
     characters = string.ascii_lowercase + string.digits + string.punctuation
     # MPNet takes 1 for its padding id, whatever its config says.
     vocabulary = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", "[MASK]", *WORDS, *characters, *(f"##{c}" for c in characters)]
-    backend = tokenizers.Tokenizer(tokenizers.models.WordPiece({t: i for i, t in enumerate(vocabulary)}, unk_token="[UNK]"))
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordPiece({t: i for i, t in enumerate(vocabulary)}, unk_token="[UNK]")
+    )
     backend.normalizer, backend.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
-    backend.post_processor, backend.decoder = processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0)), decoders.WordPiece()
+    backend.post_processor, backend.decoder = (
+        processors.BertProcessing(("[SEP]", 2), ("[CLS]", 0)),
+        decoders.WordPiece(),
+    )
     special = {f"{name}_token": f"[{name.upper()}]" for name in ("cls", "pad", "sep", "unk", "mask")}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=512, **special)
 

@@ -17,7 +17,9 @@ from tests.support.building import random_scores, scores_from, task
 from tests.support.planted import write_ai4code, write_notebook
 
 AI4CODE = task("ai4code")
-LAYOUTS = st.lists(st.text("cm", min_size=1, max_size=12), min_size=1, max_size=5).filter(lambda all: "m" in "".join(all))
+LAYOUTS = st.lists(st.text("cm", min_size=1, max_size=12), min_size=1, max_size=5).filter(
+    lambda all: "m" in "".join(all)
+)
 
 
 def notebooks(layouts):
@@ -35,7 +37,9 @@ def decoded(data, scores):
 
 
 def tau_by_definition(truth, guess):
-    inversions = sum(truth[name].index(a) > truth[name].index(b) for name in truth for a, b in combinations(guess[name], 2))
+    inversions = sum(
+        truth[name].index(a) > truth[name].index(b) for name in truth for a, b in combinations(guess[name], 2)
+    )
     return 1 - 4 * inversions / sum(len(order) * (len(order) - 1) for order in truth.values())
 
 
@@ -55,7 +59,9 @@ def test_the_output_is_a_permutation_that_keeps_the_code_order(layouts, seed):
 def test_true_gaps_and_positions_give_the_true_order(layouts):
     data, truth = notebooks(layouts)
     labels, ones = data.labels, np.ones(len(data.labels))
-    scores = Scores.ranked(labels["query"], labels["item"], ones, ones).with_outputs(labels.set_index("query")[["position"]])
+    scores = Scores.ranked(labels["query"], labels["item"], ones, ones).with_outputs(
+        labels.set_index("query")[["position"]]
+    )
     assert decoded(data, scores) == truth
     assert (AI4CODE.measure(data, scores)["value"] == 1).all()
 

@@ -21,8 +21,14 @@ def edited(folder, change):
 def test_the_metric_equals_trec_evals_on_the_submission():
     data = EEDI.read_train(EEDI.sample).labelled()
     scores = random_scores(data)
-    qrels = {data.queries.at[query, "id"]: {data.items.at[item, "id"]: 1} for query, item, _ in data.labels.itertuples(index=False)}
-    ranking = {query: {item: -rank for rank, item in enumerate(items.split())} for query, items in EEDI.decode(data, scores).to_numpy()}
+    qrels = {
+        data.queries.at[query, "id"]: {data.items.at[item, "id"]: 1}
+        for query, item, _ in data.labels.itertuples(index=False)
+    }
+    ranking = {
+        query: {item: -rank for rank, item in enumerate(items.split())}
+        for query, items in EEDI.decode(data, scores).to_numpy()
+    }
     reference = ir_measures.calc_aggregate([ir_measures.AP @ 25], qrels, ranking)[ir_measures.AP @ 25]
     assert 0 < reference == pytest.approx(pooled(EEDI.measure(data, scores)))
 
@@ -30,7 +36,12 @@ def test_the_metric_equals_trec_evals_on_the_submission():
 def test_the_submission_has_25_ids_for_each_wrong_answer_only():
     data, test = EEDI.read_test(EEDI.sample), pd.read_csv(EEDI.sample / "test.csv")
     rows = EEDI.decode(data, random_scores(data)).sort_index()
-    wrong = [f"{q}_{x}" for q, key in sorted(zip(test["QuestionId"], test["CorrectAnswer"], strict=True)) for x in "ABCD" if x != key]
+    wrong = [
+        f"{q}_{x}"
+        for q, key in sorted(zip(test["QuestionId"], test["CorrectAnswer"], strict=True))
+        for x in "ABCD"
+        if x != key
+    ]
     assert rows.columns.tolist() == ["QuestionId_Answer", "MisconceptionId"]
     assert rows["QuestionId_Answer"].tolist() == wrong
     assert {len(set(ids.split())) for ids in rows["MisconceptionId"]} == {25}

@@ -21,8 +21,15 @@ def rich():
     notebook = tutorial(100, 3)
     notebook.metadata = {"signature": "sha256:0", "kernelspec": {"name": "k", "display_name": "K"}}
     notebook.cells[0].attachments = {"a.png": {"image/png": "AAAA"}}
-    notebook.cells[1].update(outputs=[v4.new_output("stream", text="1\n")], execution_count=7, metadata={"trusted": True})
-    notebook.cells += [v4.new_raw_cell("raw"), v4.new_markdown_cell(""), v4.new_code_cell(""), v4.new_markdown_cell("数据 é [SEP]")]
+    notebook.cells[1].update(
+        outputs=[v4.new_output("stream", text="1\n")], execution_count=7, metadata={"trusted": True}
+    )
+    notebook.cells += [
+        v4.new_raw_cell("raw"),
+        v4.new_markdown_cell(""),
+        v4.new_code_cell(""),
+        v4.new_markdown_cell("数据 é [SEP]"),
+    ]
     return notebook
 
 
@@ -32,7 +39,9 @@ ODD = {
     "no code": v4.new_notebook(cells=[v4.new_markdown_cell("a"), v4.new_markdown_cell("a")]),
     "one cell": v4.new_notebook(cells=[v4.new_markdown_cell("a")]),
     "no cells": v4.new_notebook(),
-    "1005 cells": v4.new_notebook(cells=[(v4.new_code_cell if n % 3 else v4.new_markdown_cell)(NAMES[n % 36]) for n in range(1005)]),
+    "1005 cells": v4.new_notebook(
+        cells=[(v4.new_code_cell if n % 3 else v4.new_markdown_cell)(NAMES[n % 36]) for n in range(1005)]
+    ),
     "format 3": v3.new_notebook(
         worksheets=[
             v3.new_worksheet(cells=[v3.new_code_cell("a"), v3.new_heading_cell("b", level=2)]),
@@ -77,7 +86,9 @@ def test_reordering_keeps_everything(name, saved, tmp_path):
     old, new = cells_of(before), cells_of(after)
     assert after == before
     assert sorted(map(json.dumps, new)) == sorted(map(json.dumps, old))
-    assert [cell for cell in new if cell["cell_type"] == "code"] == [cell for cell in old if cell["cell_type"] == "code"]
+    assert [cell for cell in new if cell["cell_type"] == "code"] == [
+        cell for cell in old if cell["cell_type"] == "code"
+    ]
     assert source.read_text() == text
 
 
@@ -96,7 +107,12 @@ def test_near_duplicates_share_a_group_and_checkpoints_are_left_out(tmp_path):
     fork = tutorial(1, 12)
     fork.cells[3].source = "changed()"
     (tmp_path / ".ipynb_checkpoints").mkdir()
-    for name, notebook in {"a": tutorial(1, 12), "b": tutorial(2, 12), "fork": fork, ".ipynb_checkpoints/a": fork}.items():
+    for name, notebook in {
+        "a": tutorial(1, 12),
+        "b": tutorial(2, 12),
+        "fork": fork,
+        ".ipynb_checkpoints/a": fork,
+    }.items():
         nbformat.write(notebook, tmp_path / f"{name}.ipynb")
     groups = task("ai4code").read_train(tmp_path).queries.groupby("siblings_id")["group"].first()
     assert groups.index.tolist() == ["a", "b", "fork"]

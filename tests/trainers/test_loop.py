@@ -41,13 +41,17 @@ def test_resuming_gives_the_undisturbed_model_and_repeats_no_step(tiny, run, mon
     resumed = run(recall(tiny))
     assert steps[:7] == [0, 1, 2, 3, 4, 4, 5]
     assert saved(resumed, "history.json") == saved(undisturbed, "history.json")
-    torch.testing.assert_close(saved(resumed, "model.safetensors"), saved(undisturbed, "model.safetensors"), atol=0, rtol=0)
+    torch.testing.assert_close(
+        saved(resumed, "model.safetensors"), saved(undisturbed, "model.safetensors"), atol=0, rtol=0
+    )
 
 
 def test_logging_the_metric_changes_no_weight(tiny, run, capsys):
     watched, unwatched = run(recall(tiny, evals=3), "output=a"), run(recall(tiny, evals=0), "output=b")
     assert capsys.readouterr().err.count(", MAP@25 ") == 3
-    torch.testing.assert_close(saved(watched, "model.safetensors"), saved(unwatched, "model.safetensors"), atol=0, rtol=0)
+    torch.testing.assert_close(
+        saved(watched, "model.safetensors"), saved(unwatched, "model.safetensors"), atol=0, rtol=0
+    )
 
 
 def test_early_stopping_watches_an_inner_split_and_keeps_the_best(tiny, run, monkeypatch):
@@ -102,9 +106,22 @@ def test_two_processes_give_the_gradient_of_one_on_the_joined_batch(tiny, plante
         "grid": {},
     }
     job = [str(planted["eedi"]), heads, str(tmp_path)]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    environment = os.environ | {"PYTHONPATH": str(pytestconfig.rootpath), "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
-    subprocess.run([*launcher, "-m", "tests.support.one_step", json.dumps(job)], env=environment, check=True, timeout=300)
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        "--nproc-per-node=2",
+    ]
+    environment = os.environ | {
+        "PYTHONPATH": str(pytestconfig.rootpath),
+        "CUDA_VISIBLE_DEVICES": "",
+        "GLOO_SOCKET_IFNAME": "lo",
+    }
+    subprocess.run(
+        [*launcher, "-m", "tests.support.one_step", json.dumps(job)], env=environment, check=True, timeout=300
+    )
     _, alone = one_step(*job)
     for rank in (0, 1):
         together = torch.load(tmp_path / f"{rank} of 2.pt")
