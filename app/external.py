@@ -38,6 +38,8 @@ class ExternalSet(Settings):
     def _is_complete(self) -> Self:
         if self.columns and not (self.item or self.item_columns):
             raise ValueError("say what each row's answer is, with item or item_columns.")
+        if not self.columns and (self.item or self.item_columns or self.source):
+            raise ValueError("item, item_columns and source need columns. A folder is read just as the task's data is.")
         if unmapped := {*self.strip, *self.distinct} - self.columns.keys():
             raise ValueError(f"strip and distinct name fields from columns, which lacks {min(unmapped)}.")
         return self
@@ -48,7 +50,7 @@ class ItemText(Settings):
     id: str
     """The column with the item's id."""
     column: str
-    """The column with the text. An item that the file lacks gets none."""
+    """The column with the text. An item that the file lacks keeps what it had, if anything."""
 
 
 def read_set(name: str, config: ExternalSet, folder: Path, task: Task[Any], train: RankingSet) -> RankingSet:
@@ -96,7 +98,10 @@ def read_item_text(config: ItemText, folder: Path) -> pd.Series:
 
 
 def with_item_text(data: RankingSet, texts: dict[str, pd.Series]) -> RankingSet:
-    columns = {field: data.items["id"].map(text).fillna("").astype(str) for field, text in texts.items()}
+    columns = {
+        field: data.items["id"].map(text).fillna(data.items.get(field, "")).fillna("").astype(str)
+        for field, text in texts.items()
+    }
     return replace(data, items=data.items.assign(**columns)) if columns else data
 
 

@@ -2,14 +2,18 @@
 
 import shutil
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from rankstack.cache import Builder, Cache
+from rankstack.core.errors import UserError
 from rankstack.core.files import content_digest, digest
 from rankstack.core.progress import say
 from rankstack.core.settings import Affects
 from rankstack.core.shard import Shard
 from rankstack.graph import Graph
+from rankstack.launching import launch
 from rankstack.parts import TEST, Part, TrainingData
 from rankstack.recipe import about
 from rankstack.scoring import Fitted, Scoring
@@ -32,7 +36,7 @@ class Fitting:
         if part.name == TEST:
             return self.final_models(name)
         folds = self.graph.own_folds(name)
-        return [self.model(name, part.fold if part.fold in folds else folds[0])]
+        return [self.model(name, next(fold for fold in (part.blind_to, part.fold, folds[0]) if fold in folds))]
 
     def fold_models(self, name: str) -> list[Fitted]:
         return [
@@ -53,13 +57,36 @@ class Fitting:
         """The model that has seen nothing of `fold`. With None, it trains on every row."""
         fold = fold if self.graph.trains_per_fold(name) else None
         if (name, fold) not in self._models:
-            parts = self._parts(name, fold)
-            start = self._start(name, fold)
-            key = self._key(name, fold, parts, start)
-            self._models[name, fold] = self._cached(
-                name, key, lambda result, work: self._fit(name, fold, parts, start, result, work)
-            )
+            self._models[name, fold] = self._cached(name, self._key(name, fold), partial(self._fit, name, fold))
         return self._models[name, fold]
+
+    def job(self, name: str, fold: int | None, work: Path) -> Job:
+        """What a model trains on. Everything that it reads is computed first."""
+        graph, parts, start = self.graph, self._parts(name, fold), self._start(name, fold)
+        readers = [self.scoring.reader(self._reads(name, fold, part), part, for_training=True) for part in parts]
+        watched = None
+        if graph.stages[name].watches_validation and (fold is not None or not graph.trains_per_fold(name)):
+            part = self.data.folds[graph.reported_folds[0] if fold is None else fold]
+            watched = self.scoring.reader(dict.fromkeys(graph.reads(name), part), part, for_training=True)(0)
+
+        def shards() -> Iterator[Shard]:
+            for part, read in zip(parts, readers, strict=True):
+                for shard in map(read, range(len(part.shards))):
+                    allowed = self.data.may_train(shard.data, fold)
+                    if allowed.any():
+                        yield shard if allowed.all() else shard.select(allowed)
+
+        return Job(
+            title=name if fold is None else f"{name}, fold {fold}",
+            shards=shards,
+            size=sum(int(self.data.may_train(part.data, fold).sum()) for part in parts),
+            trial_share=self.data.trial_share,
+            validation=watched,
+            start=start.folder() if start else None,
+            seed=self._seed(name),
+            runtime=graph.recipe.runtime,
+            work=work,
+        )
 
     def _cached(self, name: str, key: str, build: Builder) -> Fitted:
         return Fitted(key, lambda: self.cache.get(key, name, TRAINING, build))
@@ -88,55 +115,49 @@ class Fitting:
         folder = self.graph.stages[name].init_from
         return Fitted(content_digest(Path(folder)), Path(folder).resolve) if folder else None
 
-    def _key(self, name: str, fold: int | None, parts: list[Part], start: Fitted | None) -> str:
-        stage = self.graph.stages[name]
-        read = self.graph.fit_reads(name)
+    def _reads(self, name: str, fold: int | None, part: Part) -> dict[str, Part]:
+        """The stages that training reads, each with the part as it is to be scored.
+
+        A teacher's out-of-fold scores come from models that saw `fold`, and the student would learn from those.
+        """
+        teacher = self.graph.stages[name].teacher
+        return {each: replace(part, blind_to=fold) if each == teacher else part for each in self.graph.fit_reads(name)}
+
+    def _key(self, name: str, fold: int | None) -> str:
+        stage, start = self.graph.stages[name], self._start(name, fold)
         rows = [
             (
                 part.key,
                 stage.learns_labels and part.label_key,
-                [self.scoring.keys(each, part, for_training=True, with_hardware=False) for each in read],
+                [
+                    self.scoring.keys(*read, for_training=True, with_hardware=False)
+                    for read in self._reads(name, fold, part).items()
+                ],
             )
-            for part in parts
+            for part in self._parts(name, fold)
         ]
         return digest(
             stage.version,
             stage.config.affecting(Affects.MODEL),
             self._fingerprints[name],
-            parts and self._seed(name),
+            rows and self._seed(name),
             rows,
             fold is not None and self.data.folds[fold].key,
             start and start.key,
         )
 
-    def _fit(
-        self, name: str, fold: int | None, parts: list[Part], start: Fitted | None, result: Path, work: Path
-    ) -> None:
-        stage = self.graph.stages[name]
-        start_folder = start.folder() if start else None
-        readers = [self.scoring.reader(self.graph.fit_reads(name), part, for_training=True) for part in parts]
-        size = sum(len(part.data.queries) for part in parts)
-        watched = None
-        if stage.watches_validation and (fold is not None or not self.graph.trains_per_fold(name)):
-            part = self.data.folds[self.graph.reported_folds[0] if fold is None else fold]
-            watched = self.scoring.reader(self.graph.reads(name), part, for_training=True)(0)
-
-        def shards() -> Iterator[Shard]:
-            for part, read in zip(parts, readers, strict=True):
-                for shard in map(read, range(len(part.shards))):
-                    allowed = self.data.may_train(shard.data, fold)
-                    if allowed.any():
-                        yield shard if allowed.all() else shard.select(allowed)
-
+    def _fit(self, name: str, fold: int | None, result: Path, work: Path) -> None:
+        stage, job = self.graph.stages[name], self.job(name, fold, work)
         self.scoring.release()
         shutil.rmtree(result)  # an interrupted try may have begun to save
         result.mkdir()
-        title = name if fold is None else f"{name}, fold {fold}"
-        if parts:
-            say(f"{title}: training on {size:,} queries")
         with about(f"stages.{name}"):
-            stage.fit(
-                Job(title, shards, size, watched, start_folder, self._seed(name), self.graph.recipe.runtime, work),
-                result,
-            )
-        self.scoring.runtime.free_memory()
+            if stage.training_sets:
+                if not job.size:
+                    raise UserError("no rows are left to train on, since all were made from the validation fold.")
+                say(f"{job.title}: training on {job.size:,} queries")
+            if stage.distributes and job.runtime.processes > 1:
+                launch(self.graph.recipe, name, fold, result, work)
+            else:
+                stage.fit(job, result)
+        job.runtime.free_memory()

@@ -47,9 +47,15 @@ class Graph:
     def rankers(self) -> list[str]:
         return [name for name in self.order if self.stages[name].makes == "scores"]
 
-    @property
-    def last(self) -> str:
-        return self.recipe.until or self.recipe.submit or self.rankers[-1]
+    @cached_property
+    def predictors(self) -> list[str]:
+        """The stages that run on the test set: the chosen one or else all that no other needs, and what they read."""
+        needed = {each for name in self.order for each in self.needs(name)}
+        chosen = self.recipe.until or self.recipe.submit
+        return _upstream(
+            [chosen] if chosen else [name for name in self.rankers if name not in needed] or self.rankers[-1:],
+            self.reads,
+        )
 
     def reads(self, name: str) -> list[str]:
         """The stages whose scores or text this stage reads when it is applied."""
@@ -85,7 +91,8 @@ class Graph:
 
     def honest_folds(self, name: str) -> list[int]:
         """The folds whose scores from this stage come from nothing that trained on their labels."""
-        return sorted(set.intersection(*(set(self.own_folds(each)) for each in self.cascade(name))))
+        behind = _upstream([name], lambda each: [*self.reads(each), *filter(None, [self.stages[each].teacher])])
+        return sorted(set.intersection(*(set(self.own_folds(each)) for each in behind)))
 
     @cached_property
     def reported_folds(self) -> list[int]:
@@ -149,6 +156,8 @@ class Graph:
         stage, folds = self.stages[name], self.own_folds(name)
         if folds[-1] >= self.recipe.split.folds:
             raise UserError(f"folds are numbered from 0 to {self.recipe.split.folds - 1}.")
+        if stage.teacher and any(self.stages[each].fuses for each in self.cascade(stage.teacher)):
+            raise UserError("a GBDT trains on the validation rows, so it can't teach a stage that they validate.")
         if not (self.trains_per_fold(name) and len(folds) > 1):
             return
         if stage.config.final == "mean_adapters" and not stage.can_average:

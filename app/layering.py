@@ -80,14 +80,16 @@ def read_overrides(overrides: Sequence[str], settings: Mapping[str, Any]) -> Val
 
 def combine(recipe: Values, overrides: Values) -> Values:
     """Put the profile under the recipe and the overrides over it, then resolve interpolations."""
-    for name in overrides.get("vars") or {}:
-        if name not in (recipe.get("vars") or {}):
-            raise unknown("variable", name, recipe.get("vars") or {})
-    profile = (recipe | overrides).get("profile")
-    base = read_yaml(locate(str(profile), shelf="profiles/")) if profile else {}
+    if isinstance(changed := overrides.get("vars"), dict) and isinstance(known := recipe.get("vars", {}), dict):
+        for name in changed.keys() - known.keys():
+            raise unknown("variable", name, known)
+    name = (recipe | overrides).get("profile")
+    profile = read_yaml(locate(str(name), shelf="profiles/")) if name else {}
+    # A recipe's runtime refines its own profile, and so says nothing about another.
+    layers = (profile, recipe) if name == recipe.get("profile") else (recipe, profile)
     try:
         values: Any = OmegaConf.to_container(
-            OmegaConf.create(merged(base, recipe, overrides)), resolve=True, throw_on_missing=True
+            OmegaConf.create(merged(*layers, overrides)), resolve=True, throw_on_missing=True
         )
     except OmegaConfBaseException as error:
         raise UserError(f"{error.full_key}: {_summary(error)}") from None

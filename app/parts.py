@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -14,13 +15,14 @@ from rankstack.core.arrays import Array
 from rankstack.core.data import RankingSet, table_digest
 from rankstack.core.errors import UserError
 from rankstack.core.files import digest
+from rankstack.core.task import Task
 from rankstack.graph import Graph
 from rankstack.recipe import about
 from rankstack.stages.base import ROWS
 from rankstack.trainers.folds import assign_folds, first_groups
 
 TEST = "test"
-KEYS_A_SET = 2**26  # sets that train together need keys that don't clash
+KEYS_A_SET, MOST_SETS = 2**25, 63  # sets that train together need int32 keys that don't clash
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,7 @@ class Part:
     label_key: str
     load: Callable[[], RankingSet]
     fold: int | None = None
+    blind_to: int | None = None  # score it with the models that left out this fold, in place of its own
 
     @classmethod
     def of(cls, name: str, data: RankingSet, fold: int | None = None) -> Self:
@@ -42,6 +45,13 @@ class Part:
     @cached_property
     def shards(self) -> list[RankingSet]:
         return self.data.shards()
+
+
+def read_test(task: Task[Any], path: Path, item_text: dict[str, pd.Series]) -> Part:
+    part = Part.of(TEST, external.with_item_text(task.read_test(path), item_text))
+    if not part.shards:
+        raise UserError(f"{path}: the test set has no rows.")
+    return part
 
 
 class TrainingData:
@@ -58,6 +68,7 @@ class TrainingData:
                 raise UserError(f"item_text.{field}: none of the file's ids is an item's. Check its id column.")
 
         train = everything.labelled()
+        self.trial_share = min((recipe.limit or np.inf) / max(train.queries["group"].nunique(), 1), 1)
         if recipe.limit:
             train = train.select(first_groups(train.queries["group"], recipe.limit))
         folds = pd.Series(assign_folds(train.queries["group"], recipe.split.folds), train.queries.index)
@@ -65,7 +76,9 @@ class TrainingData:
         self.folds = [Part.of(f"fold {n}", train.select(folds == n), n) for n in range(recipe.split.folds)]
 
         used = {name for stage in graph.order for name in graph.stages[stage].training_sets}
-        self._offsets = {name: KEYS_A_SET * (1 + nth) for nth, name in enumerate(sorted(used))}
+        self._offsets = _offsets(
+            [*recipe.sets, *(name for name, stage in graph.stages.items() if stage.makes == "rows")]
+        )
         self._source_folds = _folds_by_id(everything, folds) if any(map(self._has_sources, used)) else pd.Series()
         self.sets = {}
         for name in used & recipe.sets.keys():
@@ -76,11 +89,7 @@ class TrainingData:
 
     def read_test(self) -> Part | None:
         task, path = self.recipe.plugin, self.recipe.data_path
-        return (
-            Part.of(TEST, external.with_item_text(task.read_test(path), self.item_text))
-            if task.has_test(path)
-            else None
-        )
+        return read_test(task, path, self.item_text) if task.has_test(path) else None
 
     def generated(self, name: str, key: str, folder: Callable[[], Path]) -> Part:
         """The rows that a stage makes, which need not exist yet."""
@@ -105,6 +114,17 @@ class TrainingData:
 
     def _beside(self, name: str, data: RankingSet) -> RankingSet:
         return data.shifted(self._offsets[name], self.folds[0].data)
+
+
+def _offsets(names: list[str]) -> dict[str, int]:
+    """Where each set's keys start. It follows from the name, so that adding a set retrains nothing else."""
+    if len(names) > MOST_SETS:
+        raise UserError(f"a recipe can have {MOST_SETS} external and generated sets at most.")
+    slots: dict[str, int] = {}
+    for name in names:
+        tries = (1 + int(digest(name, nth), 16) % MOST_SETS for nth in count())
+        slots[name] = next(slot for slot in tries if slot not in slots.values())
+    return {name: slot * KEYS_A_SET for name, slot in slots.items()}
 
 
 def _folds_by_id(data: RankingSet, folds: pd.Series) -> pd.Series:

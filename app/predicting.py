@@ -10,9 +10,9 @@ import pandas as pd
 from rankstack import display, layering
 from rankstack.cache import Cache
 from rankstack.core.errors import UserError
-from rankstack.external import with_item_text
+from rankstack.core.task import Task
 from rankstack.graph import Graph
-from rankstack.parts import TEST, Part
+from rankstack.parts import read_test
 from rankstack.recipe import about
 from rankstack.saved_run import SavedRun
 from rankstack.scoring import Fitted, Scoring
@@ -35,9 +35,8 @@ def predict(run: str | Path, *overrides: str, output: str | Path | None = None, 
     saved = SavedRun(run)
     recipe = saved.recipe(layering.read_overrides(overrides, settings))
     graph, task, source = Graph(recipe), recipe.plugin, recipe.data_path
-    path = Path(output or recipe.output or task.submission_name)
-    _check_output(path, source, task.submission_name)
-    cascade = graph.cascade(graph.last)
+    path = _output(output or recipe.output, source, task)
+    cascade = graph.predictors
     models = {
         name: [Fitted(f"{name}/{folder.name}", folder.absolute) for folder in saved.model_folders(name)]
         for name in cascade
@@ -46,12 +45,13 @@ def predict(run: str | Path, *overrides: str, output: str | Path | None = None, 
         with about(f"stages.{name}"):
             if backbone := graph.stages[name].backbone:
                 backbone.check_extras()
-    test = Part.of(TEST, with_item_text(task.read_test(source), saved.item_text()))
+                saved.check_backbone(name, backbone)
+    test = read_test(task, source, saved.item_text())
 
     with tempfile.TemporaryDirectory(prefix="rankstack-") as scratch:
         scoring = Scoring(graph, Cache(Path(scratch)), lambda name, _: models[name])
         try:
-            submission = write_submission(task, scoring.scores(graph.last, test), source, path)
+            submission = write_submission(task, scoring.scores(cascade[-1], test), source, path)
         finally:
             scoring.release()
     uses = scoring.cache.uses.values()
@@ -60,9 +60,19 @@ def predict(run: str | Path, *overrides: str, output: str | Path | None = None, 
     )
 
 
-def _check_output(path: Path, source: Path, usual_name: str) -> None:
+def _output(named: str | Path | None, source: Path, task: Task[Any]) -> Path:
+    """The file to write, checked now and not after hours of scoring."""
+    path = Path(named or task.submission_name)
+    task.check_output(source, path.name)
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name the file to write.")
-    among_inputs = path.resolve().is_relative_to(source.resolve()) and path.name != usual_name
-    if path.exists() and (among_inputs or path.samefile(source)):
-        raise UserError(f"{path} is part of the input, which is never overwritten. Name another file.")
+    if path.exists():
+        if path.samefile(source) or (
+            path.resolve().is_relative_to(source.resolve()) and path.name != task.submission_name
+        ):
+            raise UserError(f"{path} is part of the input, which is never overwritten. Name another file.")
+        if not named:
+            raise UserError(f"{path} exists. To replace it, name it with -o.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=path.parent).close()
+    return path

@@ -53,7 +53,7 @@ class Recipe(Settings):
     until: str | None = None
     """Run only this stage and those that it needs."""
     submit: str | None = None
-    """The stage to submit. If not set, the one that validates best among the last and those that feed it."""
+    """The stage to submit. If not set, the one that validates best, leaving out any that serve only in training."""
     unseen_share: Share | None = None
     """Also report the metric reweighted to this share of unseen labels."""
     vars: dict[str, Any] = Field(default_factory=dict)

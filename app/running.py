@@ -19,7 +19,7 @@ from rankstack.parts import TEST, Part, TrainingData
 from rankstack.readiness import pin_models
 from rankstack.recipe import Recipe
 from rankstack.saved_run import check_output, writing_run
-from rankstack.stages.base import REPORT
+from rankstack.stages.base import REPORT, ROWS
 from rankstack.submission import with_ids, write_submission
 from rankstack.validation import Validation, validate
 
@@ -73,12 +73,12 @@ def run_recipe(recipe: Recipe, folder: Path) -> Run:
         raise problems[0]
 
     fitting = Fitting(graph, data, Cache(recipe.cache))
-    cascade, validations = graph.cascade(graph.last), {}
+    validations = {}
     try:
         for name in graph.rankers:
             validations[name] = validate(fitting, name)
             say(f"{name}: validation {recipe.plugin.metric} {validations[name].metric:.4f}")
-            if test and name in cascade:
+            if test and name in graph.predictors:
                 fitting.scoring.folder(name, test)
         return _save(fitting, test, validations, folder)
     finally:
@@ -87,21 +87,24 @@ def run_recipe(recipe: Recipe, folder: Path) -> Run:
 
 def _choose(graph: Graph, validations: dict[str, Validation]) -> str:
     """The stage to submit. A later stage that made the ranking worse is passed over."""
-    cascade = [name for name in graph.cascade(graph.last) if name in validations]
-    if graph.recipe.submit or graph.recipe.until or any(graph.stages[name].overrules_validation for name in cascade):
-        return graph.last
-    return max(reversed(cascade), key=lambda name: validations[name].metric)
+    choices = [name for name in graph.predictors if name in validations]
+    with_prior = [
+        name for name in choices if any(graph.stages[each].overrules_validation for each in graph.cascade(name))
+    ]
+    best = max(reversed(with_prior or choices), key=lambda name: validations[name].metric)
+    return graph.recipe.until or graph.recipe.submit or best
 
 
 def _save(fitting: Fitting, test: Part | None, validations: dict[str, Validation], folder: Path) -> Run:
     graph, recipe, scoring = fitting.graph, fitting.graph.recipe, fitting.scoring
     submitted = _choose(graph, validations)
-    models = {name: [model.folder() for model in fitting.final_models(name)] for name in graph.cascade(graph.last)}
+    models = {name: [model.folder() for model in fitting.final_models(name)] for name in graph.predictors}
     metrics = _metrics(fitting, validations, submitted)
     manifest = {
         "rankstack": version("rankstack"),
         "recipe": recipe.values(),
         "submitted": submitted,
+        "backbones": {name: each.fingerprint() for name in models if (each := graph.stages[name].backbone)},
         "models": {name: len(folders) for name, folders in models.items()},
     }
     name = recipe.plugin.submission_name
@@ -116,6 +119,11 @@ def _save(fitting: Fitting, test: Part | None, validations: dict[str, Validation
         for stage, folders in models.items():
             for number, source in enumerate(folders):
                 shutil.copytree(source, staging / "models" / stage / str(number))
+        for stage in graph.order:
+            for number, model in enumerate(fitting.fold_models(stage) if graph.stages[stage].makes == "rows" else ()):
+                _write_table(
+                    pd.read_parquet(model.folder() / ROWS), staging / "generated" / stage / f"{number}.parquet"
+                )
         for field, texts in fitting.data.item_text.items():
             _write_table(texts.to_frame("text"), staging / "item_text" / f"{field}.parquet")
         for stage, validation in validations.items():

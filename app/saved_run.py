@@ -11,6 +11,7 @@ from filelock import FileLock
 
 from rankstack import layering
 from rankstack.backbones.api import KEY_VARIABLE
+from rankstack.backbones.config import BackboneConfig
 from rankstack.core.errors import UserError
 from rankstack.core.files import files_under, read_json, write_json
 from rankstack.core.settings import Affects
@@ -18,7 +19,7 @@ from rankstack.recipe import Recipe
 
 FORMAT = 1
 MANIFEST = "run.json"
-CONTENTS = ("config.yaml", "metrics.json", "folds.csv", "item_text", "models", "scores", "validation")
+CONTENTS = ("config.yaml", "metrics.json", "folds.csv", "generated", "item_text", "models", "scores", "validation")
 
 
 def check_output(folder: Path, submission_name: str) -> None:
@@ -102,12 +103,17 @@ class SavedRun:
         saved["stages"] = {name: _distrusted(stage) for name, stage in saved["stages"].items()}
         saved = layering.escaped(saved)
         trained, recipe = Recipe.layered(saved, {}), Recipe.layered(saved, overrides)
-        for name, stage in recipe.stages.items():
-            before = trained.stages[name].affecting(Affects.MODEL) if name in trained.stages else {}
-            for key, value in stage.affecting(Affects.MODEL).items():
-                if value != before.get(key):
-                    raise UserError(f"stages.{name}.{key} changes what the stage learnt, so it needs `rankstack run`.")
+        before, after = _learnt(trained), _learnt(recipe)
+        if changed := [key for key in before | after if before.get(key) != after.get(key)]:
+            raise UserError(f"{changed[0]} changes what the run learnt, so it needs `rankstack run`.")
         return recipe
+
+    def check_backbone(self, stage: str, backbone: BackboneConfig) -> None:
+        """A model may have moved, but it must be the same. Between a folder and the hub, that can't be checked."""
+        saved = self.manifest["backbones"][stage]
+        was_local = "@" not in saved
+        if backbone.is_local == was_local and backbone.fingerprint() != saved:
+            raise UserError(f"'{backbone.model}' is not the model that the run was made with.")
 
     def model_folders(self, stage: str) -> list[Path]:
         if stage not in self.manifest["models"]:
@@ -116,6 +122,18 @@ class SavedRun:
 
     def item_text(self) -> dict[str, pd.Series]:
         return {path.stem: pd.read_parquet(path)["text"] for path in sorted(self.folder.glob("item_text/*.parquet"))}
+
+
+def _learnt(recipe: Recipe) -> dict[str, object]:
+    """The settings that shaped the saved models, by key."""
+    values = recipe.values()
+    learnt = {key: values[key] for key in ("seed", "split", "limit", "sets", "item_text")}
+    learnt["task"] = values["task"]["name"]
+    learnt |= {f"task.{key}": value for key, value in recipe.plugin.config.affecting(Affects.MODEL).items()}
+    for name, stage in recipe.stages.items():
+        settings = stage.affecting(Affects.MODEL) | stage.model_dump(include={"folds", "final", "seed", "init_from"})
+        learnt |= {f"stages.{name}.{key}": value for key, value in settings.items()}
+    return learnt
 
 
 def _distrusted(stage: dict[str, Any]) -> dict[str, Any]:

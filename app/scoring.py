@@ -1,6 +1,6 @@
 """Applies stages to parts of the data, shard by shard, through the cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -39,7 +39,7 @@ class Scoring:
 
     def keys(self, name: str, part: Part, for_training: bool, with_hardware: bool = True) -> list[str]:
         """One for each model that scores the part. Fit keys leave out the hardware, which only rounds."""
-        if (known := (name, part.key, for_training, with_hardware)) not in self._keys:
+        if (known := (name, part.key, part.blind_to, for_training, with_hardware)) not in self._keys:
             stage = self.graph.stages[name].view(for_training)
             read = [self.keys(each, part, for_training, with_hardware) for each in self.graph.reads(name)]
             hardware = stage.backbone and (stage.backbone.engine, self.runtime.device_type, str(self.runtime.dtype))
@@ -78,9 +78,9 @@ class Scoring:
         folder = self.folder(name, part)
         return ((data, Scores.read(folder, number)) for number, data in enumerate(part.shards))
 
-    def reader(self, stages: Sequence[str], part: Part, for_training: bool) -> Callable[[int], Shard]:
+    def reader(self, stages: Mapping[str, Part], part: Part, for_training: bool) -> Callable[[int], Shard]:
         """Reads a shard with these stages' scores and text, all of which are computed first, one model at a time."""
-        folders = {name: self.folder(name, part, for_training) for name in stages}
+        folders = {name: self.folder(name, scored, for_training) for name, scored in stages.items()}
 
         def read(number: int) -> Shard:
             data, inputs = part.shards[number], {}
@@ -109,7 +109,10 @@ class Scoring:
 
     def _apply(self, stage: Stage[Any], fitted: Fitted, key: str, part: Part, for_training: bool) -> Path:
         def build(result: Path, _: Path) -> None:
-            read, numbers = self.reader(self.graph.reads(stage.name), part, for_training), range(len(part.shards))
+            read, numbers = (
+                self.reader(dict.fromkeys(self.graph.reads(stage.name), part), part, for_training),
+                range(len(part.shards)),
+            )
             model = self.load(stage, fitted)
             title = f"{stage.name} on {part.name}"
             with about(f"stages.{stage.name}"), progress(title, len(part.data.queries), "queries") as bar:

@@ -25,7 +25,7 @@ def new_adapter(model: Any, lora: Lora) -> Any:
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
         lora_dropout=lora.dropout,
-        target_modules=lora.targets or "all-linear",
+        target_modules=lora.targets or _projections(model),
     )
     try:
         return peft.get_peft_model(model, config)
@@ -33,10 +33,22 @@ def new_adapter(model: Any, lora: Lora) -> Any:
         raise UserError(f"backbone.lora doesn't suit this model: {error}") from None
 
 
-def load_adapter(model: Any, folder: Path) -> tuple[Any, set[str]]:
+def _projections(model: Any) -> list[str]:
+    """Not peft's "all-linear", which passes over AWQ's and GPTQ's layers."""
+    from transformers.pytorch_utils import Conv1D
+
+    body = set(model.base_model.modules())
+    return [
+        name
+        for name, module in model.named_modules()
+        if module in body and (isinstance(module, torch.nn.Linear | Conv1D) or hasattr(module, "qweight"))
+    ]
+
+
+def load_adapter(model: Any, folder: Path) -> tuple[Any, dict[str, torch.Tensor]]:
     """Attach a saved adapter, whether it was trained on the bare model or under a task head.
 
-    Returns the peft model, and the names of the whole weights, such as a classifier's, that came with it.
+    Returns the peft model, and the whole weights, such as a classifier's, that came with it.
     """
     import peft
 
@@ -67,7 +79,7 @@ def load_adapter(model: Any, folder: Path) -> tuple[Any, set[str]]:
         peft.set_peft_model_state_dict(adapted, low_rank)
     except RuntimeError:
         raise UserError(f"{folder}: this adapter's shapes don't fit the model. Was it trained on another?") from None
-    return adapted, set(whole)
+    return adapted, whole
 
 
 def _module_of(weight: str) -> str:

@@ -75,8 +75,11 @@ class Checkpoint:
         )
 
     @property
-    def is_quantized(self) -> bool:
-        return self.config.quantize is not None or getattr(self.architecture, "quantization_config", None) is not None
+    def quantization(self) -> str | None:
+        """Such as `nf4`, `awq` or `gptq`."""
+        saved = getattr(self.architecture, "quantization_config", None) or {}
+        method: str | None = dict(saved).get("quant_method")
+        return self.config.quantize or method
 
     @property
     def position_limit(self) -> int | None:

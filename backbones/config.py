@@ -42,7 +42,9 @@ class BackboneConfig(Settings):
     """Run Python code that comes with the model. A saved run never turns this on by itself."""
 
     @model_validator(mode="after")
-    def _vllm_runs_no_code_unasked(self) -> Self:
+    def _suits_vllm(self) -> Self:
+        if self.quantize and self.engine == "vllm":
+            raise ValueError("vLLM doesn't quantise as it loads. Give it an AWQ or GPTQ checkpoint, without quantize.")
         if unknown := self.vllm.keys() - VLLM_ARGUMENTS:
             raise ValueError(f"vllm takes {', '.join(sorted(VLLM_ARGUMENTS))}; not {', '.join(sorted(unknown))}.")
         return self
@@ -55,12 +57,12 @@ class BackboneConfig(Settings):
         """Names the weights: a folder's content or a hub commit."""
         return content_digest(Path(self.model)) if self.is_local else f"{self.model}@{self.revision}"
 
-    def check_extras(self) -> None:
+    def check_extras(self, trains: bool = False) -> None:
         if self.quantize:
             require_extra("bitsandbytes", "bitsandbytes", "backbone.quantize")
         if self.engine == "vllm":
             require_extra("vllm", "vllm", "backbone.engine=vllm")
-        elif config_file := model_file(self.model, self.revision, "config.json"):
+        if (trains or self.engine != "vllm") and (config_file := model_file(self.model, self.revision, "config.json")):
             method = (read_json(config_file).get("quantization_config") or {}).get("quant_method")
             if method in ("awq", "gptq"):
                 require_extra("gptqmodel", "gptq", f"loading {method.upper()} weights")

@@ -1,6 +1,7 @@
 """Where and in what precision models run. A profile is a set of these settings."""
 
 import gc
+import os
 from contextlib import AbstractContextManager
 from typing import Annotated, Literal
 
@@ -21,6 +22,8 @@ class Runtime(Settings):
     hardware has it, else fp16 on a GPU and fp32 on a CPU."""
     batch_tokens: Annotated[PositiveInt, Affects.NOTHING] = 4096
     """The most tokens, padding included, in one forward pass. It trades speed for memory, not results."""
+    processes: Annotated[PositiveInt, Affects.NOTHING] = 1
+    """Train each model on this many of the machine's GPUs, or CPU processes. The gradient stays the same."""
     checkpoint_seconds: Annotated[float, Affects.NOTHING] = 300
     """How much training a crash can cost."""
 
@@ -45,7 +48,9 @@ class Runtime(Settings):
             return torch.device("cpu")
         if not torch.cuda.is_available():
             raise UserError("this profile needs a CUDA GPU, and torch finds none. Use profile=cpu to go without.")
-        return torch.device("cuda", torch.cuda.current_device())
+        if self.processes > torch.cuda.device_count():
+            raise UserError(f"runtime.processes is {self.processes}, but there are {torch.cuda.device_count()} GPUs.")
+        return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
 
     def free_memory(self) -> None:
         """Give a GPU's memory back once a model has been dropped, so that the next one fits."""

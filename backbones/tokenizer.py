@@ -1,5 +1,6 @@
 """Drafts in, token ids out, within every budget. Special tokens in users' text stay text."""
 
+import json
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -40,10 +41,7 @@ class Tokenizer:
             raise UserError(f"backbone.max_tokens is {asked}, but '{checkpoint.config.model}' reads {positions}.")
         self.limit: int = asked or min(default_limit or self.pretrained.model_max_length, positions or DEFAULT_LIMIT)
 
-        self._backend = tokenizers.Tokenizer.from_str(self.pretrained.backend_tokenizer.to_str())
-        self._backend.no_padding()
-        self._backend.no_truncation()
-        self._backend.encode_special_tokens = True
+        self._backend = _for_plain_text(self.pretrained)
 
     def end_with_eos(self) -> None:
         """Have every text end in a special token for last-token pooling to read, here and once saved."""
@@ -150,6 +148,23 @@ class Tokenizer:
                     text = text[encoding.offsets[-budget][0] :]
             cut[piece] = (text, min(len(encoding), budget))
         return cut
+
+
+def _for_plain_text(pretrained: Any) -> Any:
+    """A copy of the tokenizer that neither pads nor truncates, and finds no special token in a text."""
+    described = pretrained.backend_tokenizer.to_str()
+    if isinstance(pretrained.backend_tokenizer.model, tokenizers.models.Unigram):
+        # Its vocabulary holds them too, as the likeliest pieces of all.
+        content, special = json.loads(described), set(pretrained.all_special_tokens)
+        for entry in content["model"]["vocab"]:
+            if entry[0] in special:
+                entry[1] = -1e4
+        described = json.dumps(content)
+    backend = tokenizers.Tokenizer.from_str(described)
+    backend.no_padding()
+    backend.no_truncation()
+    backend.encode_special_tokens = True
+    return backend
 
 
 def _window(piece: Piece, characters: int) -> str:

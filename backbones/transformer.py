@@ -20,6 +20,7 @@ from rankstack.core.errors import UserError
 from rankstack.core.progress import progress
 
 PASS_COST = 32  # one more forward pass costs about as much as padding of the token budget over this
+MOST_PASSES_HELD = 4  # a loss over more tokens than this many budgets always caches gradients
 
 Reader = Callable[[Any, Tensor, Array], Tensor]
 """From the model's output, the attention mask and the sequences' indices: one row for each sequence."""
@@ -28,8 +29,8 @@ Reader = Callable[[Any, Tensor, Array], Tensor]
 class Backbone(nn.Module):
     def close(self) -> None:
         """Free its memory for the next stage. Dropping it is not enough: libraries keep tracebacks that hold it."""
-        for weight in self.parameters():
-            weight.grad, weight.data = None, weight.data.new_empty(0)
+        for tensor in (*self.parameters(), *self.buffers()):  # AWQ and GPTQ keep their weights in buffers
+            tensor.grad, tensor.data = None, tensor.data.new_empty(0)
 
 
 class Transformer(Backbone):
@@ -37,6 +38,8 @@ class Transformer(Backbone):
         self, checkpoint: Checkpoint, tokenizer: Tokenizer, auto_class: str, runtime: Runtime, trainable: bool
     ) -> None:
         super().__init__()
+        if checkpoint.quantization == "awq" and runtime.device_type == "cuda":
+            runtime = runtime.model_copy(update={"precision": "fp16"})  # all that its kernels take
         self.checkpoint, self.tokenizer, self.runtime = checkpoint, tokenizer, runtime
         self.device = runtime.torch_device()
         self.batch_tokens = runtime.batch_tokens
@@ -44,7 +47,7 @@ class Transformer(Backbone):
         config = checkpoint.config
 
         tunes_all = trainable and not (config.lora or checkpoint.adapter)
-        if trainable and checkpoint.is_quantized and (tunes_all or checkpoint.has_own_weights):
+        if trainable and checkpoint.quantization and (tunes_all or checkpoint.has_own_weights):
             raise UserError("quantised weights train only with backbone.lora, on top of backbone.model itself.")
         model, new_names = _load(checkpoint, auto_class, runtime, torch.float32 if tunes_all else runtime.dtype)
         # What the checkpoint lacks starts at random, so it trains in full and is saved beside any adapter.
@@ -55,16 +58,19 @@ class Transformer(Backbone):
                 weight.data = weight.data.float()
 
         adapted = None
+        self._restored: dict[str, Tensor] = {}
         if checkpoint.adapter:
-            adapted, restored = load_adapter(model, checkpoint.adapter)
-            self.untrained -= restored
-            if not trainable and runtime.dtype == torch.float32 and not checkpoint.is_quantized:
+            adapted, self._restored = load_adapter(model, checkpoint.adapter)
+            self.untrained -= self._restored.keys()
+            if not trainable and runtime.dtype == torch.float32 and not checkpoint.quantization:
                 model, adapted = adapted.merge_and_unload(), None  # fewer bits would round the update away
         elif trainable and config.lora:
             adapted = new_adapter(model, config.lora)
         for weight in self._new.values():
             weight.requires_grad_(True)
         if trainable and config.gradient_checkpointing:
+            if not model.supports_gradient_checkpointing:
+                raise UserError(f"'{config.model}' has no gradient checkpointing. Lower runtime.batch_tokens instead.")
             model.gradient_checkpointing_enable({"use_reentrant": False})
         self._unpadded = model.config.model_type in unpadded.MODELS
         if self._unpadded:
@@ -83,7 +89,7 @@ class Transformer(Backbone):
         self.tokenizer.save(folder)
         (adapted,) = self._adapted
         if adapted is not None and not self.checkpoint.has_own_weights:
-            save_adapter(adapted, dict(self._new), self.checkpoint.base, folder)
+            save_adapter(adapted, {**self._restored, **self._new}, self.checkpoint.base, folder)
             return
         # An adapter on an earlier stage's weights would be lost without them, so it is merged in.
         with quietly():
@@ -119,10 +125,13 @@ class Transformer(Backbone):
         else:
             groups = by_length(lengths, self.batch_tokens, self.batch_tokens // PASS_COST)
         if torch.is_grad_enabled():
+            if not (self.cache_gradients or sum(lengths) > MOST_PASSES_HELD * self.batch_tokens):
+                return groups, list(map(forward, groups))
             # Gradient caching: keep only each micro-batch's result, and run it again for its backward pass.
-            keep = self.cache_gradients
+            # Dropout repeats only on the devices of the tensors that are passed in, hence the empty one.
+            here = torch.empty(0, device=self.device)
             return groups, [
-                recomputed(forward, each, use_reentrant=False) if keep else forward(each) for each in groups
+                recomputed(lambda group, _: forward(group), each, here, use_reentrant=False) for each in groups
             ]
         results = []
         with progress("encoding", sum(lengths), "tokens") as bar:
@@ -143,6 +152,8 @@ def _load(checkpoint: Checkpoint, auto_class: str, runtime: Runtime, dtype: torc
             bnb_4bit_use_double_quant=True,
             bnb_4bit_compute_dtype=runtime.dtype,
         )
+    if auto_class.endswith("Classification"):
+        arguments["ignore_mismatched_sizes"] = True  # a head with other labels is replaced
     architecture = checkpoint.architecture
     architecture.use_cache = False  # a cache would let packed sequences see each other
     model, report = checkpoint.load(
@@ -157,4 +168,4 @@ def _load(checkpoint: Checkpoint, auto_class: str, runtime: Runtime, dtype: torc
         # On some CPUs, bitsandbytes repacks a layer for good at its first evaluation, and it can't train after.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
-    return model, set(report["missing_keys"])
+    return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}

@@ -31,8 +31,6 @@ class VllmEngine(Backbone):
 
         super().__init__()
         self.tokenizer, config = tokenizer, checkpoint.config
-        if config.quantize:
-            raise UserError("vLLM doesn't quantise as it loads. Give it an AWQ or GPTQ checkpoint, without quantize.")
         length = config.vllm.get("max_model_len") or config.max_tokens or DEFAULT_LENGTH
         length = min(length + 1, checkpoint.position_limit or length + 1)  # the answer takes a position too
         tokenizer.limit = min(tokenizer.limit, length - 1)

@@ -79,11 +79,10 @@ class RankingSet:
         """Join sets whose keys don't clash: subsets of one set, or sets that were `shifted` apart."""
         if len(sets) == 1:
             return sets[0]
-        items = pd.concat({id(part.items): part.items for part in sets}.values())
         return replace(
             sets[0],
-            queries=pd.concat([part.queries for part in sets]).sort_index(),
-            items=items[~items.index.duplicated()].sort_index(),
+            queries=joined([part.queries for part in sets]),
+            items=joined(list({id(part.items): part.items for part in sets}.values())),
             labels=pd.concat([part.labels for part in sets]).sort_values(["query", "item"], ignore_index=True),
         )
 
@@ -197,6 +196,14 @@ class RankingSet:
 def scramble(ids: Any) -> Array:
     """Numbers that put text ids in an order that is fixed, yet says nothing about them."""
     return np.asarray(pd.util.hash_array(np.asarray(ids, object), categorize=False))
+
+
+def joined(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:
+    """One row for each key, ascending, with each column in one piece: Arrow copies a split one on every look-up."""
+    table = pd.concat(tables)
+    keys, rows = np.unique(table.index, return_index=True)
+    columns = {name: column.array.take(rows) for name, column in table.items()}
+    return pd.DataFrame(columns, index=pd.Index(keys, name=table.index.name), copy=False)
 
 
 def table_digest(table: pd.DataFrame) -> str:

@@ -104,7 +104,7 @@ class Scores:
         return np.asarray(table.to_numpy()[index.searchsorted(np.asarray(keys, index.dtype))])
 
     def with_outputs(self, outputs: pd.DataFrame) -> Self:
-        return replace(self, outputs=self.outputs.join(outputs.astype(np.float32)))
+        return replace(self, outputs=self.outputs.assign(**outputs.astype(np.float32)))
 
     def top(self, depth: int | None) -> Self:
         if depth is None or self.runs.sizes.max(initial=0) <= depth:

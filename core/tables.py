@@ -46,9 +46,10 @@ class Table:
             self.refuse(ids.duplicated(), column, "appears twice. Remove or renumber one of the rows.")
         return ids
 
-    def numbers(self, column: str) -> pd.Series:
+    def numbers(self, column: str, *, optional: bool = False) -> pd.Series:
         values = pd.to_numeric(self.rows[column], errors="coerce").astype(float)
-        self.refuse(~np.isfinite(values), column, "is not a number. Write numbers as in 1234.5.")
+        blank = self.rows[column] == ""
+        self.refuse(~np.isfinite(values) & ~(blank & optional), column, "is not a number. Write numbers as in 1234.5.")
         return values
 
 

@@ -51,6 +51,9 @@ class Task(ABC, Generic[SettingsT]):
     def decode(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
         """The submission's rows for one shard. Rows of all shards are then sorted by their index."""
 
+    def check_output(self, source: Path, name: str) -> None:
+        """Refuse, before any scoring, a file name that `write` couldn't serve."""
+
     def write(self, submission: pd.DataFrame, source: Path, path: Path, name: str) -> None:
         """Write to `path` the file to be called `name`. `source` is where the test data was read."""
         submission.to_csv(path, index=False, lineterminator="\n")

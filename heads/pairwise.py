@@ -96,4 +96,9 @@ def _cross_encoder(checkpoint: Checkpoint, tokenizer: Tokenizer, setup: Setup) -
     model = Transformer(checkpoint, tokenizer, "AutoModelForSequenceClassification", setup.runtime, setup.trainable)
     if model.untrained and not setup.trainable:
         raise UserError(f"'{checkpoint.config.model}' is not a cross-encoder yet, so the stage has to train.")
+    # In half precision, logits of close candidates would tie.
+    *_, classifier = (each for each in model.modules() if isinstance(each, nn.Linear) and each.out_features == 1)
+    classifier.register_forward_hook(
+        lambda layer, inputs, _: (inputs[0].float() * layer.weight.float()).sum(-1, True) + layer.bias
+    )
     return model

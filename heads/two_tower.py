@@ -41,7 +41,8 @@ class TwoTowerConfig(TextHeadConfig):
     in_batch_negatives: bool = True
     """Every item in the batch is a negative for each query of its pool, across all processes."""
     cache_gradients: Annotated[bool, Affects.NOTHING] = False
-    """Hold one micro-batch's activations at a time. Any batch size then fits, for one more forward pass."""
+    """Hold one micro-batch's activations at a time. Any batch size then fits, for one more forward pass. A step
+    of over four times `runtime.batch_tokens` does so anyway."""
 
 
 class TwoTower(Retriever[TwoTowerConfig]):
@@ -55,10 +56,12 @@ class TwoTower(Retriever[TwoTowerConfig]):
         self.embedder.backbone.cache_gradients = config.cache_gradients
         self.templates = {"query": Template(config.query, "query"), "item": Template(config.item, "item")}
         layers = nn.ParameterDict({"log_temperature": nn.Parameter(torch.tensor(math.log(config.temperature)))})
-        self.layers = self.own_layers(layers, setup) if config.learn_temperature else layers.requires_grad_(False)
+        self.layers = (
+            self.own_layers(layers, setup) if config.learn_temperature else layers.requires_grad_(False).to(self.device)
+        )
 
     def temperature(self) -> Tensor:
-        temperature: Tensor = self.layers["log_temperature"].exp().to(self.device)
+        temperature: Tensor = self.layers["log_temperature"].exp()
         return temperature
 
     def default_negatives(self, data: RankingSet) -> int:

@@ -9,8 +9,10 @@ from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 import pandas as pd
 from pydantic import NonNegativeInt, PositiveInt
 
+from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.config import BackboneConfig
 from rankstack.backbones.runtime import Runtime
+from rankstack.backbones.tokenizer import Tokenizer
 from rankstack.core.data import RankingSet, Side
 from rankstack.core.fields import Field
 from rankstack.core.scores import Scores
@@ -78,6 +80,7 @@ class Job:
     title: str
     shards: Callable[[], Iterator[Shard]]  # the training rows, with the scores of every stage that it reads
     size: int  # how many queries they hold
+    trial_share: float  # of the groups, that `limit` has kept
     validation: Shard | None  # for logging only
     start: Path | None
     seed: int
@@ -139,6 +142,16 @@ class Stage(ABC, Generic[ConfigT]):
         return []
 
     @property
+    def teacher(self) -> str | None:
+        """The one among its fit inputs whose scores it imitates."""
+        return None
+
+    @property
+    def distributes(self) -> bool:
+        """Whether several processes can share its training."""
+        return False
+
+    @property
     def init_from(self) -> str | None:
         return getattr(self.config, "init_from", None)
 
@@ -170,7 +183,8 @@ class Stage(ABC, Generic[ConfigT]):
     def check_environment(self) -> None:
         """Refuse a machine that lacks something that the stage needs."""
         if self.backbone:
-            self.backbone.check_extras()
+            self.backbone.check_extras(trains=bool(self.training_sets))
+            Tokenizer(Checkpoint(self.backbone))  # better to fail now than after the stages before it
 
     def fingerprint(self) -> object:
         """Names by content whatever the model depends on besides its settings and rows."""

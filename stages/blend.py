@@ -15,6 +15,7 @@ from rankstack.core.arrays import Array
 from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
 from rankstack.core.files import read_json, write_json
+from rankstack.core.ordered import positions
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects, Settings, Share
 from rankstack.core.shard import Shard
@@ -24,9 +25,9 @@ from rankstack.stages.search import search_vectors
 
 
 class UnseenPrior(Settings):
-    scale: PositiveFloat | None = None
+    scale: Annotated[PositiveFloat | None, Affects.OUTPUT] = None
     """Multiply the probabilities of unseen items by this…"""
-    share: Share | None = None
+    share: Annotated[Share | None, Affects.OUTPUT] = None
     """…or by whatever makes them this share of the first picks, over the whole set being scored."""
 
     @model_validator(mode="after")
@@ -123,6 +124,8 @@ class Blender(Model):
     def _mixed(self, shard: Shard) -> Scores:
         rankings = [shard.inputs[name] for name in self.config.inputs]
         if self.config.method != "vectors":
+            if any("position" in each.outputs for each in rankings):  # then all get a say on it
+                rankings = [each.with_outputs(positions(shard.data, each).to_frame("position")) for each in rankings]
             return mix(rankings, self.weights, self.config.method)
 
         def joined(tables: list[Array]) -> torch.Tensor:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, NonNegativeInt, model_validator
 
+from rankstack.core.data import scramble
 from rankstack.core.files import digest
 from rankstack.core.metrics import label_ranks
 from rankstack.core.settings import Settings
@@ -47,7 +48,7 @@ class Commission:
     rewrites: bool = False
 
 
-def commissions(wanted: Wanted, shards: Sequence[Shard], seed: int) -> list[Commission]:
+def commissions(wanted: Wanted, shards: Sequence[Shard], seed: int, share: float) -> list[Commission]:
     rows = Shard.concat(shards)
     data, labels = rows.data, rows.data.labels
     real = labels["item"].value_counts().reindex(data.items.index, fill_value=0)
@@ -64,6 +65,7 @@ def commissions(wanted: Wanted, shards: Sequence[Shard], seed: int) -> list[Comm
         )
         neighbours = closest.groupby("item_x")["item_y"].agg(list).to_dict()
 
+    counts[scramble(data.items["id"]) / 2**64 > share] = 0  # in a trial, nearly every item would look unseen
     by_fold = {
         shard.fold: pd.concat(each.data.labels for each in shards if each.fold == shard.fold) for shard in shards
     }

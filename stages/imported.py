@@ -13,7 +13,7 @@ from rankstack.core.arrays import Runs
 from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
 from rankstack.core.files import content_digest
-from rankstack.core.scores import Scores
+from rankstack.core.scores import PAIR_TYPES, Scores
 from rankstack.core.settings import Affects, Location
 from rankstack.core.shard import Shard
 from rankstack.core.tables import Table, read_table
@@ -80,20 +80,25 @@ class Imported(Model):
         foreign = (item < 0) | (data.items["pool"].to_numpy()[item] != data.queries["pool"].to_numpy()[query])
         table.refuse(pd.Series(foreign, rows.index), "item_id", "is not in this query's pool.")
 
-        order = np.argsort(query, kind="stable")
-        rows, query, item = rows.take(order), query[order], item[order]
-        softmax = Runs(query).softmax(rows["score"].to_numpy() / self.config.temperature)
-        scores = Scores.ranked(
-            data.queries.index[query], data.items.index[item], rows["score"], rows.get("probability", softmax)
-        )
+        rows = rows.assign(query=data.queries.index[query], item=data.items.index[item])
+        # A reranker's table has scores on two scales, so its own ranks say more than they do.
+        rows = rows.take(np.lexsort((rows["item"], rows.get("rank", -rows["score"]), rows["query"])))
+        softmax = Runs(rows["query"].to_numpy()).softmax(rows["score"].to_numpy() / self.config.temperature)
+        rows = rows.assign(probability=rows.get("probability", softmax), rescored=rows.get("rescored", True))
+        scores = Scores.listed(rows[list(PAIR_TYPES)])
+        if "position" in rows:
+            scores = scores.with_outputs(rows.groupby("query")[["position"]].first())
         return scores.top(self.config.listed(data))
 
 
 def _read(path: Path) -> Table:
-    table = read_table(path, ["query_id", "item_id", "score"], optional=["fold", "probability"])
-    rows = table.rows.assign(query_id=table.ids("query_id"), item_id=table.ids("item_id"), score=table.numbers("score"))
+    table = read_table(path, ["query_id", "item_id", "score"], ["fold", "probability", "rank", "rescored", "position"])
+    rows = table.rows.assign(query_id=table.ids("query_id"), item_id=table.ids("item_id"))
     table.refuse(rows.duplicated(["query_id", "item_id"]), "item_id", "is scored twice for this query.")
-    if "probability" in rows:
-        rows["probability"] = table.numbers("probability")
-        table.refuse(~rows["probability"].between(0, 1), "probability", "is not between 0 and 1.")
+    for name in rows.columns.intersection(["score", "probability", "rank", "position"]):
+        rows[name] = table.numbers(name, optional=name == "position")
+        if name in ("probability", "position"):
+            table.refuse(~rows[name].fillna(0).between(0, 1), name, "is not between 0 and 1.")
+    if "rescored" in rows:
+        rows["rescored"] = ~rows["rescored"].str.strip().str.lower().isin(["false", "0"])
     return Table(path, rows)

@@ -137,7 +137,7 @@ class CharacterTfidf:
         word_counts = words.fit_transform([*texts, "nonempty"])[:-1]
         ngrams = HashingVectorizer(
             analyzer="char_wb",
-            ngram_range=self.ngrams,
+            ngram_range=tuple(sorted(self.ngrams)),
             n_features=2**22,
             norm=None,
             alternate_sign=False,

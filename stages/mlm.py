@@ -36,6 +36,10 @@ class Mlm(Stage[MlmConfig]):
     def training_sets(self) -> list[str]:
         return self.config.train.data
 
+    @property
+    def distributes(self) -> bool:
+        return True
+
     def templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
         return self.config.templates()
 

@@ -82,8 +82,17 @@ class NeuralStage(Stage[NeuralT]):
     @property
     def fit_inputs(self) -> list[str]:
         train = self.config.train
-        names = [*self.inputs, train.negatives.stage, train.teacher and train.teacher.stage] if train else []
-        return [name for name in dict.fromkeys(names) if isinstance(name, str)]
+        names = [*self.inputs, train.negatives.stage, self.teacher] if train else []
+        return [name for name in dict.fromkeys(names) if name]
+
+    @property
+    def teacher(self) -> str | None:
+        train = self.config.train
+        return train.teacher.stage if train and train.teacher else None
+
+    @property
+    def distributes(self) -> bool:
+        return self.config.train is not None
 
     @property
     def vector_inputs(self) -> list[str]:
@@ -135,9 +144,13 @@ class NeuralStage(Stage[NeuralT]):
     def _sampler(self, head: Head[Any], rows: Shard, train: Training) -> Sampler:
         raise NotImplementedError
 
+    def _trimmed(self, shard: Shard) -> Shard:
+        """The shard without the scores that training won't read, since all shards are held at once."""
+        return shard
+
     def _split(self, job: Job, train: Training) -> tuple[Shard, Shard | None]:
         """The rows to train on, and those to watch. A metric that decides anything never sees validation."""
-        rows = job.rows()
+        rows = Shard.concat(list(map(self._trimmed, job.shards())))
         if train.patience:
             groups = rows.data.queries["group"]
             inner = first_groups(groups, math.ceil(train.inner_share * groups.nunique()))
@@ -217,6 +230,13 @@ class RerankerStage(NeuralStage[RerankerConfig]):
 
     def model(self, head: Reranker[Any]) -> Rerank:
         return Rerank(head, self.config)
+
+    def _trimmed(self, shard: Shard) -> Shard:
+        train, name = self.config.train, self.config.input
+        if not (train and self.head.needs_answer) or name == self.teacher:
+            return shard
+        depth = max(train.negatives.depth or 0, self.config.train_depth)
+        return replace(shard, inputs={**shard.inputs, name: shard.inputs[name].top(depth)})
 
     def _sampler(self, head: Head[Any], rows: Shard, train: Training) -> Sampler:
         given = train.negatives

@@ -59,6 +59,7 @@ class Reason(Stage[ReasonConfig]):
         return [(Template(text, side), (side,)) for text in (self.config.prompt, self.config.target) if text]
 
     def check_environment(self) -> None:
+        super().check_environment()
         self.config.check_environment()
 
     def fit(self, job: Job, folder: Path) -> None:

@@ -89,7 +89,7 @@ class Synthesize(Stage[SynthesizeConfig]):
         items = dict(
             zip(data.items.index, Template(config.item, "item").drafts(data, items=data.items.index), strict=True)
         )
-        asked = commissions(config, shards, job.seed)
+        asked = commissions(config, shards, job.seed, job.trial_share)
         prompts = [self._prompt(each, data, items) for each in asked]
         with closing(Writer(config, job.runtime, self.cache)) as writer:
             replies = writer.write(prompts, job.title, [each.draw for each in asked])

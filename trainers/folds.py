@@ -31,7 +31,7 @@ def assign_folds(groups: pd.Series, count: int) -> Array:
             f"the labelled rows form {groups.nunique()} groups, too few for {count} folds. "
             "Lower split.folds, raise limit, or group the rows more finely."
         )
-    folds = np.empty(len(groups), np.int8)
+    folds = np.empty(len(groups), np.int32)
     for fold, (_, rows) in enumerate(GroupKFold(count).split(groups, groups=scramble(groups))):
         folds[rows] = fold
     return folds

@@ -66,7 +66,7 @@ class LightGBM(Library):
         dataset = lightgbm.Dataset(rows.features, rows.target, weight=rows.weight, init_score=rows.baseline)
         try:
             booster = lightgbm.train(params | self.params, dataset, self.rounds)
-        except lightgbm.basic.LightGBMError as error:
+        except (lightgbm.basic.LightGBMError, ValueError) as error:
             raise UserError(f"LightGBM refused to train: {error}") from None
         path.write_text(booster.model_to_string(), encoding="utf-8")
         return np.asarray(booster.feature_importance("gain"))

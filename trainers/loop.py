@@ -42,7 +42,7 @@ class Trainer(Generic[BatchT]):
         self.model, self.course, self.schedule, self.runtime = model, course, schedule, runtime
         # Backbones autocast by themselves: accelerate would do it around the similarities and losses too.
         self.accelerator = Accelerator(
-            cpu=not torch.cuda.is_available(),
+            cpu=runtime.device_type == "cpu" and (runtime.processes > 1 or not torch.cuda.is_available()),
             mixed_precision="no",
             device_placement=False,
             kwargs_handlers=[DistributedDataParallelKwargs(find_unused_parameters=True)],
@@ -54,7 +54,8 @@ class Trainer(Generic[BatchT]):
             for backbone in model.transformers():
                 _accumulate_sparsely(backbone.model.get_input_embeddings())
         self.optimizer = _optimizer(model, schedule)
-        self.scaler = torch.amp.GradScaler(runtime.device_type, enabled=runtime.dtype == torch.float16)
+        in_fp16 = any(backbone.runtime.dtype == torch.float16 for backbone in model.transformers())
+        self.scaler = torch.amp.GradScaler(runtime.device_type, enabled=in_fp16)
         self.checkpoint = work / "checkpoint.pt"
         self.history: list[dict[str, float]] = []  # a row a step
         self.best: dict[str, torch.Tensor] = {}
@@ -130,11 +131,12 @@ class Trainer(Generic[BatchT]):
             return False
         self.model.eval()
         with torch.no_grad():
-            metric = self.history[-1]["metric"] = self.course.evaluate()
+            measured = torch.tensor(self.course.evaluate(), dtype=torch.float64, device=self.runtime.torch_device())
+        # Averaged, so that rounding can't make one process stop and another go on.
+        metric = self.history[-1]["metric"] = float(self.accelerator.reduce(measured, "mean"))
         self.model.train()
-        if self.accelerator.is_main_process:
-            where = f"step {len(self.history)}/{len(self.course.steps)}"
-            say(f"{self.course.title}: {where}, loss {self._recent_loss():.3f}, {self.course.metric} {metric:.4f}")
+        where = f"step {len(self.history)}/{len(self.course.steps)}"
+        say(f"{self.course.title}: {where}, loss {self._recent_loss():.3f}, {self.course.metric} {metric:.4f}")
         if self.schedule.patience is None:
             return False
         metrics = [row["metric"] for row in self.history if "metric" in row]

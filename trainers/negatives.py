@@ -100,7 +100,8 @@ class Sampler:
             return target
         scores = self.shard.inputs[self.teacher.stage]
         rows = scores.find(np.full(len(items), query), items)
-        if not target[rows >= 0].any():  # the teacher never saw the answer, so it has no opinion worth learning
+        judged = (rows >= 0) & scores.pairs["rescored"].to_numpy()[rows]
+        if not target[judged].any():  # the teacher never saw the answer, so it has no opinion worth learning
             return target
         logits = np.where(rows < 0, -np.inf, scores.log_probabilities[rows]) / self.teacher.temperature
         soft = np.exp(logits - logits.max())

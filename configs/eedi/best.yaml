@@ -5,6 +5,7 @@
 # "published" marks what those teams stated; every other setting is ours, as are all prompts.
 task: { name: eedi, trim_latex: false } # large models read LaTeX well
 profile: gpu
+runtime: { batch_tokens: 4096 } # for the activations of models this large
 split: { folds: 5, holdout: true }
 unseen_share: 0.75
 
@@ -99,7 +100,7 @@ stages:
   listwise:
     kind: listwise
     input: rerank32
-    backbone: *qwen32 # the winner's was 72B; this one plainly fits two T4s
+    backbone: *qwen32 # the winner's was 72B
     query: *reasoned
     item: ${vars.item}
     train_depth: 5 # published. A larger depth is read in sliding windows

@@ -5,6 +5,7 @@
 # all prompts. The team found that a GBDT on top, and a 0/1 head on the last token, did not help.
 task: { name: eedi, trim_latex: false } # large models read LaTeX well
 profile: gpu
+runtime: { batch_tokens: 4096 } # for the activations of models this large
 split: { folds: 5 } # published
 unseen_share: 0.75
 

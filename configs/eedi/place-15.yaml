@@ -5,6 +5,7 @@
 # the team stated; every other setting is ours, as are all prompts.
 task: { name: eedi, trim_latex: false } # large models read LaTeX well
 profile: gpu
+runtime: { batch_tokens: 4096 } # for the activations of models this large
 split: { folds: 5, holdout: true }
 unseen_share: 0.75
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import numpy as np
 import pandas as pd
@@ -11,14 +11,14 @@ from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
 from rankstack.core.ordered import Decoding, positions
 from rankstack.core.scores import Scores
-from rankstack.core.settings import Settings
+from rankstack.core.settings import Affects, Settings
 from rankstack.core.task import Task
 from rankstack.tasks.ai4code import competition, jupyter
 from rankstack.tasks.ai4code.notebook import END, to_ranking_set
 
 
 class AI4CodeConfig(Settings):
-    decode: Decoding = "median"
+    decode: Annotated[Decoding, Affects.NOTHING] = "median"
     """How a markdown cell's probabilities over the gaps become its position."""
     end_text: str = "end of notebook"
     """The made-up code cell that stands for the gap after the last real one."""
@@ -77,13 +77,15 @@ class AI4Code(Task[AI4CodeConfig]):
         notebooks = data.items["pool_id"].to_numpy()[ends]
         return pd.DataFrame({"id": notebooks, "cell_order": orders}, index=notebooks)
 
+    def check_output(self, source: Path, name: str) -> None:
+        if name.endswith(jupyter.SUFFIX) and not source.is_file():
+            raise UserError(f"{name} can hold one notebook, and {source} is a folder. Give one file, or write a CSV.")
+
     def write(self, submission: pd.DataFrame, source: Path, path: Path, name: str) -> None:
-        if not name.endswith(jupyter.SUFFIX):
-            super().write(submission, source, path, name)
-        elif source.is_file():
+        if name.endswith(jupyter.SUFFIX):
             jupyter.write_reordered(source, list(map(int, submission["cell_order"].item().split())), path)
         else:
-            raise UserError(f"{name} can hold one notebook, and {source} is a folder. Give one file, or write a CSV.")
+            super().write(submission, source, path, name)
 
 
 def _code_positions(gaps: slice) -> np.ndarray:

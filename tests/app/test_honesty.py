@@ -15,12 +15,8 @@ def scores(result, stage, part="validation"):
     return table.set_index(["query_id", "item_id"]).sort_index()
 
 
-def test_a_folds_labels_change_none_of_its_first_stage_scores(run, cascade, tmp_path):
-    data = write_eedi(tmp_path / "data")
-    stages, settings = (
-        {name: cascade[name] for name in ("lexical", "recall")},
-        {"data": str(data), "split": {"folds": 3}},
-    )
+def assert_blind_to_fold_0(run, stages, data):
+    settings = {"data": str(data), "split": {"folds": 3}}
     before = run(stages, "output=before", **settings)
     questions = pd.read_csv(before.folder / "folds.csv").query("fold == 0")["query_id"].str[:-2].astype(int)
     table = pd.read_csv(data / "train.csv")
@@ -32,6 +28,10 @@ def test_a_folds_labels_change_none_of_its_first_stage_scores(run, cascade, tmp_
         old, new = scores(before, stage), scores(after, stage)
         pd.testing.assert_frame_equal(old.query("fold == 0"), new.query("fold == 0"), check_exact=True)
         assert not np.allclose(old.query("fold == 1")["probability"], new.query("fold == 1")["probability"])
+
+
+def test_a_folds_labels_change_none_of_its_first_stage_scores(run, cascade, tmp_path):
+    assert_blind_to_fold_0(run, {name: cascade[name] for name in ("lexical", "recall")}, write_eedi(tmp_path / "data"))
 
 
 @pytest.mark.slow
@@ -84,3 +84,11 @@ def test_siblings_share_a_fold_and_the_solution_is_never_read(run, tmp_path):
         run({"words": {"kind": "lexical"}}, "task.group_by=question", data=str(data)).folder / "folds.csv"
     )
     assert (folds.groupby(folds["query_id"].str[:-2])["fold"].nunique() == 1).all()
+
+
+def test_a_folds_labels_do_not_reach_its_student_through_a_teacher(run, cascade, tmp_path):
+    data = write_eedi(tmp_path / "data")
+    student = cascade["recall"] | {
+        "train": {"evals": 0, "rate": 3e-3, "negatives": {"count": 5}, "teacher": {"stage": "recall"}}
+    }
+    assert_blind_to_fold_0(run, {"recall": cascade["recall"], "student": student}, data)

@@ -98,6 +98,7 @@ def test_a_stage_that_makes_things_worse_is_not_submitted(run):
     stages = WORDS | {"blind": {"kind": "lexical", "query": "x"}}
     stages["worse"] = {"kind": "blend", "inputs": ["blind", "words"], "method": "reciprocal_rank"}
     assert run(stages).metrics["submitted"] == "words"
+    assert run(stages, "stages.aside={kind: lexical, query: y}").metrics["submitted"] == "words"
     assert run(stages, "submit=worse").metrics["submitted"] == "worse"
     assert list(run(stages, "until=blind").metrics["stages"]) == ["blind"]
     assert run(stages, "limit=3").metrics["queries"] == 12
@@ -124,16 +125,24 @@ def test_output_touches_only_its_own_files(run, tmp_path):
 
 
 def test_predict_needs_only_the_test_files_and_takes_only_overrides_that_need_no_training(
-    run, cascade, planted, tmp_path
+    run, tiny, cascade, planted, tmp_path
 ):
     folder = run(cascade, "submit=fusion").folder.rename(tmp_path / "moved")
     shutil.rmtree(tmp_path / "cache")
     data = shutil.copytree(planted["eedi"], tmp_path / "data", ignore=shutil.ignore_patterns("train*"))
     expected = pd.read_csv(folder / "submission.csv")
     pd.testing.assert_frame_equal(rankstack.predict(folder, data=data).submission, expected)
-    assert not rankstack.predict(folder, "stages.fusion.depth=2", data=data).submission.equals(expected)
-    with pytest.raises(UserError, match="needs `rankstack run`"):
-        rankstack.predict(folder, "stages.recall.query='{answer}'", data=data)
+    assert not rankstack.predict(folder, "stages.fusion.depth=2", data=data, output="b.csv").submission.equals(expected)
+    for override, message in {
+        "stages.recall.query='{answer}'": "needs `rankstack run`",
+        "stages.recall.final=refit": "needs `rankstack run`",
+        "task.trim_latex=false": "needs `rankstack run`",
+        f"stages.recall.backbone.model={tiny['mpnet']}": "not the model that the run was made with",
+    }.items():
+        with pytest.raises(UserError, match=message):
+            rankstack.predict(folder, override, data=data, output="c.csv")
+    with pytest.raises(UserError, match="To replace it, name it"):
+        rankstack.predict(folder, data=data)
     with pytest.raises(UserError, match="never overwritten"):
         rankstack.predict(folder, data=data, output=data / "test.csv")
 
@@ -141,3 +150,18 @@ def test_predict_needs_only_the_test_files_and_takes_only_overrides_that_need_no
     (folder / "run.json").write_text(json.dumps(manifest | {"format": 2}))
     with pytest.raises(UserError, match="Upgrade rankstack"):
         rankstack.predict(folder, data=data)
+
+
+def test_an_empty_test_set_is_refused_before_training(run, tmp_path):
+    test = write_eedi(tmp_path / "data") / "test.csv"
+    test.write_text(test.read_text().splitlines()[0])
+    with pytest.raises(UserError, match="the test set has no rows"):
+        run(WORDS, data=str(test.parent))
+
+
+@pytest.mark.slow
+def test_two_processes_train_the_model_that_one_does(run, cascade, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    one, two = (run(cascade, "until=rerank", f"runtime.processes={n}", f"cache=c{n}", f"output=o{n}") for n in (1, 2))
+    for stage in ("recall", "rerank"):
+        assert two.metrics["stages"][stage]["loss"] == pytest.approx(one.metrics["stages"][stage]["loss"], abs=1e-3)

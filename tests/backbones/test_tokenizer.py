@@ -1,6 +1,9 @@
+import shutil
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import DebertaV2Tokenizer
 
 from rankstack import UserError
 from rankstack.backbones.checkpoint import Checkpoint
@@ -67,3 +70,12 @@ def test_the_fair_cap_is_the_largest_that_fits(lengths, total):
     cap = fair_cap(lengths, total)
     assert sum(min(length, cap) for length in lengths) <= total
     assert cap >= max(lengths) or sum(min(length, cap + 1) for length in lengths) > total
+
+
+def test_a_unigram_vocabulary_finds_no_special_token_either(tiny, tmp_path):
+    shutil.copy(f"{tiny['deberta-v2']}/config.json", tmp_path)
+    vocabulary = [(token, 0.0) for token in ("[PAD]", "[CLS]", "[SEP]", "[UNK]", "[MASK]")] + [
+        (x, -5.0) for x in "▁[SEP]a"
+    ]
+    DebertaV2Tokenizer(vocab=vocabulary).save_pretrained(tmp_path)
+    assert tokenizer(str(tmp_path)).encode([[Piece("a [SEP] a", 99)]])[0].ids.count(2) == 1

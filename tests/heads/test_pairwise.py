@@ -71,3 +71,15 @@ def test_a_training_query_is_never_its_own_example():
         ("first", "unseen"): "",
         ("second", "unseen"): "",
     }
+
+
+def test_a_three_label_classifier_gets_a_new_head_whose_scores_are_float32_under_bf16(tiny, planted, tmp_path):
+    AutoModelForSequenceClassification.from_pretrained(tiny["bert"], num_labels=3).save_pretrained(tmp_path)
+    AutoTokenizer.from_pretrained(tiny["bert"]).save_pretrained(tmp_path)
+    shard = shard_of("eedi", planted["eedi"])
+    head = make_head(
+        "pairwise", "eedi", shard, runtime=Runtime(device="cpu", precision="bf16"), backbone={"model": str(tmp_path)}
+    )
+    with torch.no_grad():
+        scores = torch.tensor(head.rescore(shard, make_batch(head, shard).slates).pairs["score"].to_numpy())
+    assert (scores != scores.bfloat16()).all()

@@ -36,3 +36,12 @@ def test_scores_that_do_not_match_are_refused(run, teammate, change, message):
     change(pd.read_parquet(scores / "validation")).to_csv("theirs.csv", index=False)
     with pytest.raises(UserError, match=message):
         run(importing("theirs.csv", scores / "test"))
+
+
+def test_a_rerankers_order_and_positions_survive(run):
+    fusion = {"kind": "gbdt", "train_depth": 2, "lightgbm": {"rounds": 20, "min_leaf_rows": 2}}
+    stages = {"words": {"kind": "lexical"}, "ranked": fusion | {"inputs": ["words"]}}
+    stages["placed"] = fusion | {"inputs": ["ranked"], "target": "position"}
+    theirs = run(stages, "submit=placed", "output=theirs", task="ai4code").folder / "scores" / "placed"
+    ours = run(importing(theirs / "validation", theirs / "test"), task="ai4code").folder / "scores" / "theirs"
+    pd.testing.assert_frame_equal(pd.read_parquet(ours / "test"), pd.read_parquet(theirs / "test"))

@@ -1,0 +1,40 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+PACKAGES := app backbones configs core heads stages tasks trainers
+
+.PHONY: install demo test test-slow lint format docs
+
+install: $(VENV)/.installed
+
+demo: install
+	$(BIN)/rankstack run eedi/demo
+	$(BIN)/rankstack run ai4code/demo
+
+test: lint
+	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -n auto --maxprocesses 2 -m slow
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+docs: install
+	$(BIN)/python docs/settings.py > docs/settings.md
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# A strict editable install links each file into one package, which is how mypy and editors find it.
+# So it is made again whenever a folder gains or loses a file.
+$(VENV)/.installed: pyproject.toml constraints.txt $(shell find $(PACKAGES) -type d -not -name __pycache__) | $(BIN)/pip
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[dev]" --config-settings editable_mode=strict
+	touch $@

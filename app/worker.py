@@ -1,0 +1,30 @@
+"""One of the processes that `launching` starts."""
+
+import sys
+from pathlib import Path
+
+from rankstack import layering
+from rankstack.cache import Cache
+from rankstack.core.errors import UserError
+from rankstack.core.files import read_json
+from rankstack.fitting import Fitting
+from rankstack.graph import Graph
+from rankstack.launching import COMPLAINT, ORDER
+from rankstack.parts import TrainingData
+from rankstack.recipe import Recipe, about
+
+
+def main(work: Path) -> None:
+    order = read_json(work / ORDER)
+    graph, name = Graph(Recipe.layered(layering.escaped(order["recipe"]), {})), order["stage"]
+    try:
+        job = Fitting(graph, TrainingData(graph), Cache(graph.recipe.cache)).job(name, order["fold"], work)
+        with about(f"stages.{name}"):
+            graph.stages[name].fit(job, Path(order["result"]))
+    except UserError as error:
+        (work / COMPLAINT).write_text(str(error), encoding="utf-8")
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,44 @@
+# rankstack run benchmarks/best-reduced.yaml data=NOTEBOOKS output=RUN
+#
+# ai4code/best on MiniLM, within 45 minutes of training on two cores. Compare with place-4-reduced.yaml.
+extends: ai4code/best
+profile: cpu
+runtime: { precision: auto }
+split: { folds: 3 }
+
+vars:
+  encoder: sentence-transformers/all-MiniLM-L6-v2
+  reader: ${vars.encoder}
+  all_folds: [0, 1, 2]
+
+stages:
+  pretrain: null
+
+  frozen: &short { query: "{markdown:64}", item: "{code:64}" }
+
+  recall:
+    <<: *short
+    init_from: null
+    learn_temperature: false
+    train: { epochs: 1, batch_size: 32, rate: 1e-4, evals: 1 }
+
+  grid:
+    width: 48
+    layers: 4
+    members: 2
+    vector_dropout: 0.8
+    train: { epochs: 7, batch_size: 48, head_rate: 3e-3, weight_decay: 1.0, evals: 1 }
+
+  context:
+    backbone: { max_tokens: 512, gradient_checkpointing: false }
+    query: "{markdown:32}"
+    item: "{code:24}"
+    queries: 12
+    items: 20
+    pointer_weight: 1.0
+    position: pointer
+    train: { epochs: 1, batch_size: 48, rate: 1e-4, evals: 0 }
+
+  fusion:
+    lightgbm: { rounds: 100 }
+    catboost: { rounds: 100 }
