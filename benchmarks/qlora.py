@@ -40,6 +40,10 @@ def main(data, work):
         stage = {"kind": kind, "input": "drawn", "backbone": BACKBONE, "query": QUERY, "train_depth": CANDIDATES}
         stages[f"{kind}_untuned"] = stage | {"train": None}
         stages[kind] = stage | {"train": {"batch_size": 8, "rate": 5e-4, "evals": 0}}
+    # Tying an option to its letter takes a model this small many more steps, so they are made cheap.
+    for name in ("listwise_untuned", "listwise"):
+        stages[name]["query"] = "{construct:32}"
+    stages["listwise"] |= {"init_from": "pairwise", "train": stages["listwise"]["train"] | {"epochs": 3}}
     recipe = {"task": "eedi", "limit": 40, "split": {"folds": 5, "holdout": True}, "submit": "drawn", "stages": stages}
     (work / "qlora.yaml").write_text(yaml.safe_dump(recipe, sort_keys=False))
     run = rankstack.run(work / "qlora.yaml", "runtime.precision=auto", data=data, output=work / "run")

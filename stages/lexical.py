@@ -143,7 +143,8 @@ class CharacterTfidf:
             alternate_sign=False,
             dtype=np.float32,
         )
-        return word_counts @ ngrams.transform(words.get_feature_names_out())
+        # Sorted, so that sums, and with them ties, don't depend on which other texts are here.
+        return (word_counts @ ngrams.transform(words.get_feature_names_out())).sorted_indices()
 
 
 def _cosines(queries: Any, items: Any) -> Array:

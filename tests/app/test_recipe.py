@@ -12,8 +12,9 @@ def test_profile_parent_recipe_and_overrides_apply_in_that_order(tmp_path):
     (tmp_path / "mine.yaml").write_bytes(
         "\ufeffextends: base.yaml\r\nseed: 2\r\nstages: {recall: {train: {rate: 1e-5}}}".encode()
     )
-    recipe = Recipe.load("mine.yaml", ["profile=kaggle-t4", "vars.encoder=other", "data=007"], {"split": {"folds": 4}})
-    assert (recipe.seed, recipe.runtime.precision, recipe.runtime.batch_tokens) == (2, "fp16", 99)
+    recipe = Recipe.load("mine.yaml", ["vars.encoder=other", "data=007"], {"split": {"folds": 4}})
+    assert (recipe.seed, recipe.runtime.precision, recipe.runtime.batch_tokens) == (2, "fp32", 99)
+    assert Recipe.load("mine.yaml", ["profile=gpu"]).runtime.batch_tokens == 16384
     assert (recipe.split.folds, recipe.split.holdout, recipe.data) == (4, True, tmp_path / "007")
     assert list(recipe.stages) == ["lexical", "recall", "rerank"]
     recall = recipe.stages["recall"]

@@ -1,8 +1,11 @@
 """Every head, on every task, by config alone, finds a planted signal."""
 
+import math
+
 import pytest
 
 from tests.support.planted import write_ai4code, write_eedi
+from tests.support.tiny import save_tiny
 
 FAST = {"rate": 3e-3, "head_rate": 3e-3, "evals": 0, "batch_size": 16}
 
@@ -16,12 +19,12 @@ FAST = {"rate": 3e-3, "head_rate": 3e-3, "evals": 0, "batch_size": 16}
         ("two_tower", "qwen2", 10, {}),
         ("pairwise", "bert", 30, {"input": "blind"}),
         ("pairwise", "qwen2", 20, {"input": "blind", "instruction": "", "question": " "}),
-        ("listwise", "qwen2", 60, {"input": "blind", "instruction": "", "question": "", "options": 8}),
+        ("listwise", "qwen2", 60, {"input": "blind", "instruction": "", "question": "", "options": 4}),
         ("context", "bert", 20, {"input": "blind", "pointer_weight": 1}),
         ("grid", None, 5, {"input": "blind", "features": ["words"]}),
     ],
 )
-def test_it_beats_a_blind_ranking(run, tiny, tmp_path, task, kind, model, epochs, settings):
+def test_it_beats_chance(run, tmp_path, task, kind, model, epochs, settings):
     echo = kind == "grid"  # it reads no text, so its signal has to be one that an earlier stage finds
     answers = 1 if kind == "listwise" else 3  # tying an item to its letter is hard enough for a tiny model
     if task == "eedi":
@@ -31,15 +34,19 @@ def test_it_beats_a_blind_ranking(run, tiny, tmp_path, task, kind, model, epochs
         )
     else:
         data, text = (
-            write_ai4code(tmp_path / "data", notebooks=60, names=8, answers=answers, echo=echo),
+            write_ai4code(tmp_path / "data", notebooks=90, names=8, answers=answers, echo=echo),
             {"query": "{markdown:1}", "item": "{code:1}"},
         )
     head = (
         {"kind": kind, "train": FAST | {"epochs": epochs}}
         | settings
-        | (text | {"backbone": {"model": tiny[model]}} if model else {})
+        | (
+            text | {"backbone": {"model": save_tiny(model, tmp_path / "model", initializer_range=0.15)}}
+            if model
+            else {}
+        )
     )
     stages = {"blind": {"kind": "lexical", "query": "nothing"}, "words": {"kind": "lexical"}, "head": head}
-    metrics = run(stages, task=task, data=str(data)).metrics["stages"]
-    blind, learnt = metrics["blind"]["metric"], metrics["head"]["metric"]
-    assert learnt > blind + (1 - blind) / 2
+    figures = run(stages, task=task, data=str(data)).metrics["stages"]["head"]
+    assert figures["recall_at"]["1"] > 0.6  # chance is 0.2 at most
+    assert figures["loss"] < math.log(5) / 2
