@@ -13,7 +13,7 @@ from typing import NoReturn
 import numpy as np
 import pandas as pd
 
-from rankstack.core.errors import UserError, unknown
+from rankstack.core.errors import UserError
 from rankstack.core.files import read_text
 
 MAX_CELL_CHARACTERS = 10_000_000
@@ -69,9 +69,11 @@ def read_table(path: Path, columns: Sequence[str], optional: Sequence[str] = ())
             raise UserError(f"{path}: more than one column is called {name}. Remove or rename the others.")
         if _plain(name) in header:
             cells = found.iloc[:, header.index(_plain(name))]
-            selected[name] = cells.astype(object).where(cells.notna(), "").astype(str)
+            selected[name] = cells.astype(object).where(cells.notna(), "").astype(str).str.normalize("NFC")
         elif name in columns:
-            raise UserError(f"{path}: {unknown('column', name, map(str, found.columns))}")
+            raise UserError(
+                f"{path}: no column is called {name}. It has: {', '.join(map(str, found.columns))[:300] or 'none'}."
+            )
     return Table(path, pd.DataFrame(selected, index=found.index))
 
 

@@ -1,6 +1,7 @@
 """Notebooks as queries, gaps and labels."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -96,4 +97,5 @@ def _readable(source: str) -> str:
     text = EMBEDDED_DATA.sub("", source).replace("\r\n", "\n").strip()
     if len(text) > 2 * KEPT_CHARACTERS:
         text = f"{text[:KEPT_CHARACTERS]}\n{text[-KEPT_CHARACTERS:]}"
+    text = unicodedata.normalize("NFC", text)
     return text.encode(errors="replace").decode()  # JSON can hold half an emoji, which no tokenizer takes

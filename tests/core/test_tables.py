@@ -1,5 +1,6 @@
 import csv
 import io
+import unicodedata
 
 import pandas as pd
 import pytest
@@ -57,12 +58,12 @@ def test_hex_ids_stay_text(tmp_path):
     [
         (CLEAN.replace("007", "é").encode("cp1252"), r"t\.csv, line 5: not UTF-8"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
-        (b"ItemId,Item Txet\n1,a\n", "unknown column 'Item Text'. Did you mean 'Item Txet'"),
+        (b"ItemId,Item Txet\n1,a\n", "no column is called Item Text. It has: ItemId, Item Txet"),
         (b"ItemId,Item Text\n1,a\n2,b,c\n", "row 3: 3 cells under a header of 2"),
         (b'ItemId,Item Text\n1,"a\n2,b\n', "row 2: not readable as CSV"),
         (b"ItemId,Item Text,item id\n1,a,2\n", "more than one column is called ItemId"),
         (b"ItemId,Item Text\n,a\n", "row 2: ItemId '' is empty"),
-        (b"", "unknown column"),
+        (b"", "no column is called ItemId"),
     ],
 )
 def test_ambiguous_files_name_the_cause(tmp_path, content, message):
@@ -77,4 +78,4 @@ def test_any_text_survives(tmp_path, texts, delimiter):
     buffer = io.StringIO()
     csv.writer(buffer, delimiter=delimiter).writerows([COLUMNS, *enumerate(texts)])
     (tmp_path / "t.csv").write_bytes(buffer.getvalue().encode())
-    assert [text for _, text in read(tmp_path / "t.csv")] == texts
+    assert [text for _, text in read(tmp_path / "t.csv")] == [unicodedata.normalize("NFC", text) for text in texts]
