@@ -21,6 +21,8 @@ from rankstack.core.progress import progress
 
 PASS_COST = 32  # one more forward pass costs about as much as padding of the token budget over this
 MOST_PASSES_HELD = 4  # a loss over more tokens than this many budgets always caches gradients
+# The kernels that gptqmodel picks by itself pass no gradient back, and say nothing about it.
+TRAINABLE_KERNELS = {"gptq": "torch", "awq": "torch_awq"}
 
 Reader = Callable[[Any, Tensor, Array], Tensor]
 """From the model's output, the attention mask and the sequences' indices: one row for each sequence."""
@@ -49,7 +51,9 @@ class Transformer(Backbone):
         tunes_all = trainable and not (config.lora or checkpoint.adapter)
         if trainable and checkpoint.quantization and (tunes_all or checkpoint.has_own_weights):
             raise UserError("quantised weights train only with backbone.lora, on top of backbone.model itself.")
-        model, new_names = _load(checkpoint, auto_class, runtime, torch.float32 if tunes_all else runtime.dtype)
+        model, new_names = _load(
+            checkpoint, auto_class, runtime, torch.float32 if tunes_all else runtime.dtype, trainable
+        )
         # What the checkpoint lacks starts at random, so it trains in full and is saved beside any adapter.
         self._new = {name: weight for name, weight in model.named_parameters() if name in new_names}
         self.untrained = set(self._new)
@@ -141,7 +145,9 @@ class Transformer(Backbone):
         return groups, results
 
 
-def _load(checkpoint: Checkpoint, auto_class: str, runtime: Runtime, dtype: torch.dtype) -> tuple[Any, set[str]]:
+def _load(
+    checkpoint: Checkpoint, auto_class: str, runtime: Runtime, dtype: torch.dtype, trainable: bool
+) -> tuple[Any, set[str]]:
     import transformers
 
     arguments: dict[str, Any] = {}
@@ -155,6 +161,8 @@ def _load(checkpoint: Checkpoint, auto_class: str, runtime: Runtime, dtype: torc
     if auto_class.endswith("Classification"):
         arguments["ignore_mismatched_sizes"] = True  # a head with other labels is replaced
     architecture = checkpoint.architecture
+    if trainable and checkpoint.quantization in TRAINABLE_KERNELS:
+        architecture.quantization_config["backend"] = TRAINABLE_KERNELS[checkpoint.quantization]
     architecture.use_cache = False  # a cache would let packed sequences see each other
     model, report = checkpoint.load(
         getattr(transformers, auto_class),
