@@ -42,7 +42,6 @@ class Cache:
             with self._lock(key, stage):
                 computed = (seconds := self._seconds(key)) is None
                 self.uses[key] = Use(stage, purpose, self._build(key, build) if seconds is None else seconds, computed)
-                (self.entries / key / RECORD).touch()  # pruning goes by last use
         return self.entries / key
 
     def _lock(self, key: str, stage: str) -> FileLock:
