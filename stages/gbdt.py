@@ -74,9 +74,7 @@ class Gbdt(Stage[GbdtConfig]):
         groups = groups.drop_duplicates("group").set_index("group")["fold"]
         if groups.nunique() == 1:
             if len(groups) < 2:
-                raise UserError(
-                    f"{job.title}: the hold-out has one group, too few to cross-validate. Lower split.folds."
-                )
+                raise UserError("the hold-out has one group, too few to cross-validate. Lower split.folds.")
             groups[:] = assign_folds(groups.index.to_series(), min(config.inner_folds, len(groups)))
 
         names, matrix = list(features), features.to_numpy()
@@ -85,7 +83,7 @@ class Gbdt(Stage[GbdtConfig]):
         with progress(job.title, groups.nunique() * len(config.libraries), "models") as bar:
             for fold in sorted(groups.unique()):
                 if not (folds != fold).any():
-                    raise UserError(f"{job.title}: too few right answers are among the candidates. Raise train_depth.")
+                    raise UserError("too few right answers are among the candidates. Raise train_depth.")
                 rows, mixes[str(fold)] = _with_baseline(config, names, matrix[folds != fold], facts[folds != fold])
                 for name, library in config.libraries.items():
                     gains = library.fit(rows, job.seed, folder / f"{name}-{fold}{library.suffix}")

@@ -155,7 +155,7 @@ class NeuralStage(Stage[NeuralT]):
             groups = rows.data.queries["group"]
             inner = first_groups(groups, math.ceil(train.inner_share * groups.nunique()))
             if inner.all() or not inner.any():
-                raise UserError(f"{job.title}: train.inner_share leaves one side of the inner split empty.")
+                raise UserError("train.inner_share leaves one side of the inner split empty.")
             rows, watched = rows.select(~inner), rows.select(inner)
             return rows, watched.select(watched.data.sample(train.eval_queries))
         validation = job.validation

@@ -98,7 +98,7 @@ class Trainer(Generic[BatchT]):
         loss = self.accumulate(step, losses)
         if not math.isfinite(loss):
             raise UserError(
-                f"{self.course.title}: the loss became {loss} at step {step + 1}. The likely cause is too high a "
+                f"the loss became {loss} at step {step + 1}. The likely cause is too high a "
                 "train.rate, or fp16 overflow (set runtime.precision=bf16 or fp32)."
             )
         for group in self.optimizer.param_groups:
