@@ -98,6 +98,7 @@ class SavedRun:
     def recipe(self, overrides: layering.Values) -> Recipe:
         """The run's recipe under overrides that need no training. Where it ran and what it trusted are dropped."""
         saved = self.manifest["recipe"] | {"submit": self.manifest["submitted"], "until": None}
+        saved["runtime"] = saved["runtime"] | {"processes": 1}  # only training uses more
         for key in ("data", "output", "cache", "profile", *(["runtime"] if "profile" in overrides else [])):
             saved.pop(key, None)
         saved["stages"] = {name: _distrusted(stage) for name, stage in saved["stages"].items()}

@@ -20,14 +20,14 @@ stages:
     <<: *short
     init_from: null
     learn_temperature: false
-    train: { epochs: 1, batch_size: 32, rate: 1e-4, evals: 1 }
+    train: { epochs: 1.5, batch_size: 32, rate: 1e-4, evals: 1 }
 
   grid:
     width: 48
     layers: 4
-    members: 2
-    vector_dropout: 0.8
-    train: { epochs: 7, batch_size: 48, head_rate: 3e-3, weight_decay: 1.0, evals: 1 }
+    members: 3
+    vector_dropout: 0.7
+    train: { epochs: 6, batch_size: 24, head_rate: 1.5e-3, weight_decay: 1.0, oversample: 0, evals: 1 }
 
   context:
     backbone: { max_tokens: 512, gradient_checkpointing: false }

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
+from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
 from rankstack.core import ordered
@@ -24,6 +25,8 @@ from rankstack.heads.sheet import Sheet, families
 
 SIZES = "grid.json"
 FLOOR = 1e-6
+SHARPNESSES = (8, 24)
+STRANGER = 0.3  # about the cosine of two unrelated texts of one pool
 
 
 class GridConfig(HeadConfig):
@@ -38,7 +41,7 @@ class GridConfig(HeadConfig):
     vector_dropout: Share = 0.7
     members: PositiveInt = 1
     """Train this many networks side by side, and average them."""
-    before_weight: NonNegativeFloat = 1.0
+    before_weight: NonNegativeFloat = 4.0
     """Of the loss on whether a query lies before or after each item's end, in an ordered pool."""
     order_weight: NonNegativeFloat = 0.5
     """Of the loss on the order of queries that share an item."""
@@ -121,7 +124,6 @@ class Grid(Reranker[GridConfig]):
 
     def _inputs(self, shard: Shard, sheet: Sheet) -> Inputs:
         data = shard.data
-        cells = [channel for name in self.stages for channel in _channels(sheet, shard.inputs[name], data.ordered)]
         queries = _squashed(data.numbers("query").to_numpy()[data.rows("query", sheet.queries)])
         items = _squashed(data.numbers("item").to_numpy()[data.rows("item", sheet.items)])
         if data.ordered:
@@ -131,28 +133,51 @@ class Grid(Reranker[GridConfig]):
             [shard.inputs[name].vectors(side, keys) for name in self.config.vectors]
             for side, keys in zip(SIDES, (sheet.queries, sheet.items), strict=True)
         )
+        cosines = [each @ each.T for each in query_vectors]
+        likeness = [np.sqrt(sheet.prior) @ np.sqrt(sheet.prior).T, *cosines]
+        friends = [_friends(each, sharpness) for each in cosines for sharpness in SHARPNESSES]
+        cells = [each for name in self.stages for each in _channels(sheet, shard.inputs[name], friends, data.ordered)]
         difference = np.sign(queries[:, None] - queries)
-        likeness = [np.sqrt(sheet.prior) @ np.sqrt(sheet.prior).T, *(each @ each.T for each in query_vectors)]
         arrays = Inputs(
             prior=np.log(sheet.prior.clip(FLOOR)),
             cells=np.stack(cells, -1),
             queries=queries,
             items=items,
-            query_pairs=np.dstack([*likeness, np.eye(len(queries)), difference, difference == 0]),
+            query_pairs=np.dstack(
+                [*(4 * each for each in (*likeness, *friends)), np.eye(len(queries)), difference, difference == 0]
+            ),
             query_vectors=np.hstack([np.empty((len(queries), 0)), *query_vectors]),
             item_vectors=np.hstack([np.empty((len(items), 0)), *item_vectors]),
         )
         return Inputs(*(torch.from_numpy(array.astype(np.float32)) for array in arrays))
 
 
-def _channels(sheet: Sheet, scores: Scores, is_ordered: bool) -> list[Array]:
-    """One stage's view of each cell, in terms that don't depend on the scale of its scores."""
-    queries, items, probability = (scores.pairs[name].to_numpy() for name in ("query", "item", "probability"))
-    probability = sheet.spread(queries, items, probability, 0)
+def _friends(cosines: Array, sharpness: float) -> Array:
+    """Weights over the other queries, by likeness. Each keeps a little for nobody, in case none is like it."""
+    weights = np.exp(sharpness * (cosines - STRANGER)) * (1 - np.eye(len(cosines)))
+    return np.asarray(weights / (1 + weights.sum(1, keepdims=True)))
+
+
+def _channels(sheet: Sheet, scores: Scores, friends: list[Array], is_ordered: bool) -> list[Array]:
+    """One stage's view of each cell, and of the same item for like queries."""
+    queries, items, *columns = (scores.pairs[name].to_numpy() for name in ("query", "item", "probability", "score"))
+    probability, raw = (sheet.spread(queries, items, column, 0) for column in columns)
     logs = np.log(probability.clip(FLOOR))
-    standard = (logs - logs.mean(1, keepdims=True)) / (logs.std(1, keepdims=True) + 0.1)
-    channels = [probability, logs / 5, standard / 2, (standard - standard.max(0)) / 2]
-    return [*channels, probability.cumsum(1) - 0.5] if is_ordered else channels
+    standard = (logs - logs.mean(1, keepdims=True)) / (logs.std(1, keepdims=True) + 0.1) / 2
+    channels = [
+        probability,
+        logs / 5,
+        4 * _squashed(raw),
+        standard,
+        standard - standard.max(0),
+        standard - standard.mean(0),
+    ]
+    channels += [weights @ standard for weights in friends]
+    if is_ordered:
+        reached = probability.cumsum(1) - 0.5
+        channels += [reached, *(weights @ reached for weights in friends)]
+        channels += [2 * gaussian_filter1d(standard, width, mode="nearest") for width in (1.5, 4)]
+    return channels
 
 
 def _squashed(numbers: Array) -> Array:

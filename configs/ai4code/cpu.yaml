@@ -24,7 +24,7 @@ stages:
   recall:
     kind: two_tower
     backbone: { model: "${vars.encoder}" }
-    train: { evals: 1 }
+    train: { epochs: 1.5, evals: 1 }
     final: mean_adapters # one pass over the test set in place of three
 
   rerank: # reads whole notebooks, for a small share of what a cross-encoder costs
@@ -33,9 +33,8 @@ stages:
     features: [lexical]
     vectors: [frozen]
     train_depth: 5001 # every gap
-    members: 2
-    vector_dropout: 0.8 # with so few notebooks, it would otherwise learn them by heart
-    train: { epochs: 7, batch_size: 48, head_rate: 3e-3, weight_decay: 1.0, oversample: 0.7, evals: 1 }
+    members: 3
+    train: { epochs: 6, batch_size: 24, head_rate: 1.5e-3, weight_decay: 1.0, evals: 1 } # few notebooks need much decay
 
   fusion:
     kind: gbdt

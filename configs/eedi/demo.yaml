@@ -23,7 +23,7 @@ stages:
     kind: pairwise
     input: recall
     backbone: { model: "${vars.cross_encoder}" }
-    train_depth: 5
+    train_depth: 5 # to score deeper or shallower without retraining, set depth
     train: { batch_size: 8, evals: 1, negatives: { count: 3 } }
 
   fusion:

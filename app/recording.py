@@ -1,0 +1,107 @@
+"""Writes a finished run's submission, figures, models and scores into its folder."""
+
+import shutil
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import yaml
+
+from rankstack import layering
+from rankstack.core.files import digest, read_json, write_json
+from rankstack.fitting import TRAINING, Fitting
+from rankstack.parts import TEST, Part
+from rankstack.saved_run import writing_run
+from rankstack.stages.base import REPORT, ROWS
+from rankstack.submission import with_ids, write_submission
+from rankstack.validation import Validation
+
+
+def record(
+    fitting: Fitting, test: Part | None, validations: dict[str, Validation], submitted: str, folder: Path
+) -> dict[str, Any]:
+    """Returns what it wrote to metrics.json."""
+    graph, recipe = fitting.graph, fitting.graph.recipe
+    models = {name: [model.folder() for model in fitting.final_models(name)] for name in graph.predictors}
+    metrics = _metrics(fitting, validations, submitted)
+    manifest = {
+        "rankstack": version("rankstack"),
+        "recipe": recipe.values(),
+        "submitted": submitted,
+        "backbones": {name: each.fingerprint() for name in models if (each := graph.stages[name].backbone)},
+        "models": {name: len(folders) for name, folders in models.items()},
+    }
+    with writing_run(folder, manifest) as staging:
+        write_json(staging / "metrics.json", metrics)
+        config = yaml.safe_dump(layering.escaped(recipe.values()), sort_keys=False, allow_unicode=True)
+        (staging / "config.yaml").write_text(config, encoding="utf-8")
+        _write_data(fitting, staging)
+        for name, folders in models.items():
+            for number, source in enumerate(folders):
+                shutil.copytree(source, staging / "models" / name / str(number))
+        validated = [fitting.data.folds[fold] for fold in graph.reported_folds]
+        for name, validation in validations.items():
+            _write_table(validation.units.reset_index(drop=True), staging / "validation" / f"{name}.parquet")
+            _write_scores(fitting, name, validated, staging / "scores" / name / "validation")
+            if test and name in models:
+                _write_scores(fitting, name, [test], staging / "scores" / name / TEST)
+        if test:
+            task, scored = recipe.plugin, fitting.scoring.scores(submitted, test)
+            write_submission(task, scored, recipe.data_path, staging / task.submission_name)
+    return metrics
+
+
+def _write_data(fitting: Fitting, folder: Path) -> None:
+    """What the run added to the task's data: folds, item text and generated rows."""
+    folds = [part.data.queries[["id"]].assign(fold=part.fold) for part in fitting.data.folds]
+    pd.concat(folds).rename(columns={"id": "query_id"}).to_csv(folder / "folds.csv", index=False)
+    for field, texts in fitting.data.item_text.items():
+        _write_table(texts.to_frame("text"), folder / "item_text" / f"{field}.parquet")
+    for name in fitting.graph.order:
+        if fitting.graph.stages[name].makes == "rows":
+            for number, model in enumerate(fitting.fold_models(name)):
+                _write_table(pd.read_parquet(model.folder() / ROWS), folder / "generated" / name / f"{number}.parquet")
+
+
+def _write_scores(fitting: Fitting, stage: str, parts: list[Part], folder: Path) -> None:
+    shards = ((part.fold, *scored) for part in parts for scored in fitting.scoring.scores(stage, part))
+    for number, (fold, data, scores) in enumerate(shards):
+        if len(scores.pairs):
+            table = with_ids(data, scores)
+            _write_table(table if fold is None else table.assign(fold=fold), folder / f"{number:05}.parquet")
+
+
+def _write_table(table: pd.DataFrame, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    table.to_parquet(path)
+
+
+def _metrics(fitting: Fitting, validations: dict[str, Validation], submitted: str) -> dict[str, Any]:
+    graph, recipe = fitting.graph, fitting.graph.recipe
+    parts = [fitting.data.folds[fold] for fold in graph.reported_folds]
+    stages = {}
+    for name in graph.order:
+        # Looking at a model also counts its time, where only its cached scores were needed.
+        folders = [model.folder() for model in fitting.fold_models(name) if fitting.cache.has(model.key)]
+        reports = [read_json(folder / REPORT) for folder in folders if (folder / REPORT).is_file()]
+        uses = [use for use in fitting.cache.uses.values() if use.stage == name]
+        stages[name] = {
+            "kind": graph.stages[name].config.kind,
+            **(validations[name].figures(recipe.unseen_share) if name in validations else {}),
+            **({"reports": reports} if reports else {}),
+            "seconds": sum(use.seconds for use in uses),
+            "training_seconds": sum(use.seconds for use in uses if use.purpose == TRAINING),
+            "test_seconds": sum(use.seconds for use in uses if use.purpose == TEST),
+            "trained": any(use.computed for use in uses if use.purpose == TRAINING),
+            "cached": not any(use.computed for use in uses),
+        }
+    return {
+        "task": recipe.task["name"],
+        "metric": recipe.plugin.metric,
+        "folds": graph.reported_folds,
+        "queries": sum(len(part.data.queries) for part in parts),
+        "validation_key": digest([(part.key, part.label_key) for part in parts]),
+        "submitted": submitted,
+        "stages": stages,
+    }

@@ -1,0 +1,38 @@
+# rankstack run benchmarks/eedi-extra.yaml data=EEDI extra=DIR output=RUN
+#
+# eedi/cpu with model-written data from two teams' public repositories: GPT-4o questions from
+# Starrylun/Kaggle_Eedi_2024_sayoulala, and Llama 3 explanations from wangqihanginthesky/Eedi_kaggle.
+extends: eedi/cpu
+
+sets:
+  synthetic:
+    path: synthetic_questions.parquet
+    columns:
+      subject: SubjectName
+      construct: ConstructName
+      question: Question
+      correct: CorrectAnswer
+      answer: SelectedAnswer
+    item: mis_id
+    strip: { correct: &letter '^\s*[A-D]\.', answer: *letter }
+    distinct: [correct, answer]
+
+item_text:
+  explanation:
+    path: explanations.csv
+    id: MisconceptionId
+    column: a000-llama3-mega-misconception-aug-seed201_misunderstanding
+
+stages:
+  lexical:
+    item: "{misconception} {explanation}"
+
+  warm_up: # no real label reaches it, so it trains once for all folds
+    kind: two_tower
+    backbone: { model: sentence-transformers/all-MiniLM-L6-v2 }
+    query: ${vars.query}
+    train: { data: [synthetic], batch_size: 64, evals: 1 }
+
+  recall:
+    init_from: warm_up
+    train: { epochs: 1 }
