@@ -1,6 +1,6 @@
 # rankstack run benchmarks/best-reduced.yaml data=NOTEBOOKS output=RUN
 #
-# ai4code/best on MiniLM, within 45 minutes of training on two cores. Compare with place-4-reduced.yaml.
+# ai4code/best on MiniLM, sized for two cores. Compare with place-4-reduced.yaml.
 extends: ai4code/best
 profile: cpu
 runtime: { precision: auto }

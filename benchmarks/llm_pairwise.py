@@ -14,7 +14,6 @@ from sentence_transformers import CrossEncoder
 
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.shard import Shard
-from rankstack.core.templates import plain_text
 from rankstack.heads.base import Process, Setup
 from rankstack.heads.pairwise import Pairwise, PairwiseConfig
 from rankstack.stages.lexical import LexicalConfig, Matcher
@@ -25,7 +24,7 @@ from rankstack.trainers.negatives import Negatives, Sampler
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CANDIDATES = 25
 SCORED_QUERIES, TRAINED_QUERIES, ROUNDS = 6, 2, 3
-PEER_BATCH_SIZES = (4, 8, 16, 32)
+PEER_BATCH_SIZES = (4, 8, 16, 25)
 
 
 def timed(work, *arguments):
@@ -41,9 +40,10 @@ def report(name, ours, theirs, queries):
 
 
 def texts(head, data, slates):
-    return [
-        (plain_text(query), plain_text(item)) for query, items in head.drafts(data, slates, False) for item in items
-    ]
+    """The pairs as the peer takes them, with each field cut to the same token budget."""
+    drafts = [each for query, items in head.drafts(data, slates, False) for item in items for each in (query, item)]
+    cut = head.tokenizer.pretrained.batch_decode(head.tokenizer.bare(drafts))
+    return list(zip(cut[::2], cut[1::2], strict=True))
 
 
 def scoring(shard, config, rounds):
@@ -64,7 +64,7 @@ def scoring(shard, config, rounds):
         return peer.predict(texts(head, shard.data, chosen), batch_size=size, activation_fn=torch.nn.Identity())
 
     ours(slates[:1]), theirs(slates[:1], 8)
-    best = min(PEER_BATCH_SIZES, key=lambda size: timed(theirs, slates[:2], size)[0])
+    best = min(PEER_BATCH_SIZES, key=lambda size: timed(theirs, slates[:1], size)[0])
     seconds = []
     for rows in rounds[:, :SCORED_QUERIES]:
         chosen = [slates[row] for row in rows]

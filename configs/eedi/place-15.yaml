@@ -1,7 +1,7 @@
 # OPENAI_API_KEY=… rankstack run eedi/place-15 data=DIR output=RUN
 #
 # The 15th-place solution (the team reports 0.553 private, 0.617 public). Needs the bitsandbytes extra and 80 GB
-# cards to train, and makes about 5,000 paid requests for each pipeline. "published" marks what
+# cards to train, and makes about 4,000 paid requests for each pipeline. "published" marks what
 # the team stated; every other setting is ours, as are all prompts.
 task: { name: eedi, trim_latex: false } # large models read LaTeX well
 profile: gpu
