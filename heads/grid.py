@@ -116,9 +116,8 @@ class Grid(Reranker[GridConfig]):
         # Each item on the wrong side is one inversion, so these are summed, and only scaled down a little.
         before = surprise(outputs.before, (truth[:, None] < places + 1).float()).sum() / len(places) ** 0.5
         together = (truth.floor()[:, None] == truth.floor()) & (truth[:, None] != truth)
-        order = (surprise(outputs.order, (truth[:, None] < truth).float()) * together).sum(1) / together.sum(1).clamp(
-            min=1
-        )
+        mistakes = surprise(outputs.order, (truth[:, None] < truth).float()) * together
+        order = mistakes.sum(1) / together.sum(1).clamp(min=1)
         loss: Tensor = self.config.before_weight * before + self.config.order_weight * order.sum()
         return loss
 

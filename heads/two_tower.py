@@ -65,7 +65,9 @@ class TwoTower(Retriever[TwoTowerConfig]):
         return temperature
 
     def default_negatives(self, data: RankingSet) -> int:
-        return 0 if data.shared else EVERY_ITEM
+        if not data.shared:
+            return EVERY_ITEM
+        return 0 if self.config.in_batch_negatives else 7
 
     def wants_siblings(self, data: RankingSet) -> bool:
         # A pool of their own is encoded once for all. In a catalogue, strangers make better negatives.

@@ -85,3 +85,9 @@ def test_equal_labels_and_other_right_answers_are_no_negatives_and_equal_texts_a
     head.embedder.backbone.model.register_forward_hook(lambda *call: rows.append(len(call[2].last_hidden_state)))
     assert step_gradients(head, whole_batch(shard, 0))[0] == 0
     assert rows == [3, 2]
+
+
+def test_without_in_batch_negatives_a_query_still_has_some(tiny, planted):
+    shard = shard_of("eedi", planted["eedi"])
+    head = make_head("two_tower", "eedi", shard, backbone={"model": tiny["bert"]}, in_batch_negatives=False)
+    assert step_gradients(head, whole_batch(shard, head.default_negatives(shard.data)))[0] > 1
