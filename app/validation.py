@@ -10,7 +10,7 @@ from rankstack.core.data import RankingSet
 from rankstack.core.metrics import label_ranks, pooled
 from rankstack.core.scores import Scores
 from rankstack.fitting import Fitting
-from rankstack.stages.base import RECALL_DEPTH
+from rankstack.stages.base import default_depth
 
 RECALL_DEPTHS = (1, 3, 5, 10, 25, 50, 100)
 
@@ -53,12 +53,7 @@ def validate(fitting: Fitting, name: str) -> Validation:
             ranks.append(label_ranks(data, scores)["rank"])
             losses.append(_losses(data, scores))
     depth = graph.stages[name].view(for_training=False).config.depth
-    return Validation(
-        pd.concat(units),
-        pd.concat(ranks),
-        pd.concat(losses),
-        depth or (None if folds[0].data.ordered else RECALL_DEPTH),
-    )
+    return Validation(pd.concat(units), pd.concat(ranks), pd.concat(losses), depth or default_depth(folds[0].data))
 
 
 def _losses(data: RankingSet, scores: Scores) -> pd.Series:

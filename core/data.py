@@ -152,17 +152,14 @@ class RankingSet:
 
     def thinned(self, share: float) -> Array:
         """A mask of about this share of the queries, with their siblings, however the set was sharded."""
-        return np.asarray(scramble(self.queries["siblings_id"]) / 2**64 <= share)
+        return fixed_share(self.queries["siblings_id"], share)
 
     def pools(self) -> Iterator[tuple[slice, slice]]:
         """The query rows and the item rows of each pool that has queries."""
         runs = Runs(self.queries["pool"].to_numpy())
-        return zip(runs.slices(), self.pool_rows(runs.keys), strict=True)
-
-    def pool_rows(self, pools: Array) -> list[slice]:
-        """The item rows of each of these pools."""
-        column = self.items["pool"].to_numpy()
-        return list(map(slice, column.searchsorted(pools), column.searchsorted(pools, side="right")))
+        pools = self.items["pool"].to_numpy()
+        item_rows = map(slice, pools.searchsorted(runs.keys), pools.searchsorted(runs.keys, side="right"))
+        return zip(runs.slices(), item_rows, strict=True)
 
     def shards(self) -> list[Self]:
         """Consecutive subsets small enough to score in memory. None splits siblings or a pool of its own."""
@@ -196,6 +193,11 @@ class RankingSet:
 def scramble(ids: Any) -> Array:
     """Numbers that put text ids in an order that is fixed, yet says nothing about them."""
     return np.asarray(pd.util.hash_array(np.asarray(ids, object), categorize=False))
+
+
+def fixed_share(ids: Any, share: float) -> Array:
+    """A mask of about this share of the ids. Whether one is in it doesn't depend on the others."""
+    return np.asarray(scramble(ids) / 2**64 <= share)
 
 
 def joined(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:

@@ -29,6 +29,11 @@ RECALL_DEPTH = 100
 ROWS, REPORT = "rows.parquet", "report.json"  # in a model's folder: rows that it made, and figures for metrics.json
 
 
+def default_depth(data: RankingSet) -> int | None:
+    """None is every item, since an ordered pool's position is decoded from all of them."""
+    return None if data.ordered else RECALL_DEPTH
+
+
 class StageConfig(Settings):
     kind: str
     folds: Annotated[list[NonNegativeInt] | None, Affects.NOTHING] = None
@@ -54,7 +59,7 @@ class RecallConfig(StageConfig):
         return self.model_copy(update={"depth": self.train_depth if for_training else self.depth or self.train_depth})
 
     def listed(self, data: RankingSet) -> int | None:
-        return self.depth or (None if data.ordered else RECALL_DEPTH)
+        return self.depth or default_depth(data)
 
 
 class RerankConfig(StageConfig):

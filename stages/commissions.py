@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from pydantic import Field, NonNegativeInt, model_validator
 
-from rankstack.core.data import scramble
+from rankstack.core.data import fixed_share
 from rankstack.core.files import digest
 from rankstack.core.metrics import label_ranks
 from rankstack.core.settings import Settings
@@ -65,7 +65,7 @@ def commissions(wanted: Wanted, shards: Sequence[Shard], seed: int, share: float
         )
         neighbours = closest.groupby("item_x")["item_y"].agg(list).to_dict()
 
-    counts[scramble(data.items["id"]) / 2**64 > share] = 0  # in a trial, nearly every item would look unseen
+    counts[~fixed_share(data.items["id"], share)] = 0  # in a trial, nearly every item would look unseen
     by_fold = {
         shard.fold: pd.concat(each.data.labels for each in shards if each.fold == shard.fold) for shard in shards
     }

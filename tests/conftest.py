@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 import rankstack
+from rankstack.trainers.negatives import Sampler
 from tests.support.planted import WRITERS
 from tests.support.tiny import save_tiny
 
@@ -79,3 +80,13 @@ def cascade(tiny):
             "catboost": {"rounds": 5, "depth": 2},
         },
     }
+
+
+@pytest.fixture
+def trained_on(monkeypatch):
+    """The set that each neural model was given, in order."""
+    seen, real = [], Sampler.__init__
+    monkeypatch.setattr(
+        Sampler, "__init__", lambda self, shard, *rest: seen.append(shard.data) or real(self, shard, *rest)
+    )
+    return seen

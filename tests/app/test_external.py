@@ -2,7 +2,6 @@ import pandas as pd
 import pytest
 
 import rankstack
-from rankstack.trainers.negatives import Sampler
 from tests.support.planted import CUES, NAMES, write_ai4code
 
 ROWS = pd.DataFrame(
@@ -13,15 +12,6 @@ MAPPING = {
     "item": "label",
     "strip": {"answer": "^[A-D]\\.", "correct": "^A\\."},
 }
-
-
-@pytest.fixture
-def trained_on(monkeypatch):
-    seen, real = [], Sampler.__init__
-    monkeypatch.setattr(
-        Sampler, "__init__", lambda self, shard, *rest: seen.append(shard.data) or real(self, shard, *rest)
-    )
-    return seen
 
 
 def phase(tiny, *data, **settings):

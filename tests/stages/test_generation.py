@@ -4,7 +4,6 @@ import pandas as pd
 import pytest
 
 import rankstack
-from rankstack.trainers.negatives import Sampler
 from tests.support.planted import CUES, NAMES, write_eedi
 from tests.support.server import competent, completion, failure, serving
 
@@ -23,16 +22,6 @@ def stages(server, tiny, **settings):
 
 def asked_for(prompt):
     return NAMES.index(re.findall(r"(?:answer is|its answer|Item): (\w+)", prompt)[-1])
-
-
-@pytest.fixture
-def trained_on(monkeypatch):
-    """The queries that each neural model was given."""
-    seen, real = [], Sampler.__init__
-    monkeypatch.setattr(
-        Sampler, "__init__", lambda self, shard, *rest: seen.append(shard.data.queries) or real(self, shard, *rest)
-    )
-    return seen
 
 
 def test_bad_rows_are_dropped_and_counted_and_the_rest_train(run, tiny, trained_on, monkeypatch, tmp_path):
@@ -64,7 +53,7 @@ def test_bad_rows_are_dropped_and_counted_and_the_rest_train(run, tiny, trained_
         ["cut off", "malformed", "with equal fields", "duplicates", "refused", "rejected by the judge"], 1
     )
     assert result.metrics["stages"]["made"]["reports"] == [{"asked": 30, "kept": 24, "dropped": dropped}]
-    assert set(trained_on[0].query("id.str.startswith('made')")["answer"]) == {"b", *CUES[7:30]}
+    assert set(trained_on[0].queries.query("id.str.startswith('made')")["answer"]) == {"b", *CUES[7:30]}
     assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"sk-secret-value" in path.read_bytes()]
 
 
@@ -73,7 +62,7 @@ def test_rows_for_rare_items_and_their_examples_owe_nothing_to_the_validated_fol
     with serving(competent) as server:
         result = run(stages(server, tiny, per_item=[2, 1, 0], rewrites=1), data=str(data), split={"folds": 3})
     folds = pd.read_csv(result.folder / "folds.csv").set_index("query_id")["fold"]
-    for fold, queries in enumerate(trained_on):
+    for fold, queries in enumerate(each.queries for each in trained_on):
         made, real = queries[queries["id"].str.startswith("made")], queries[~queries["id"].str.startswith("made")]
         assert fold not in set(folds[made["sources"].str.split().explode()])
         counts = real["answer"].str.split().str[0].value_counts().reindex(CUES[:30], fill_value=0)
