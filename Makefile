@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := app backbones configs core heads stages tasks trainers
 
-.PHONY: install demo test test-slow lint format docs
+.PHONY: install demo test test-slow test-gpu lint format docs
 
 install: $(VENV)/.installed
 
@@ -16,6 +16,12 @@ test: lint
 
 test-slow: install
 	$(BIN)/pytest -n auto --maxprocesses 2 -m slow
+
+# It needs no network: without a .venv, it uses the Python at hand, which must have rankstack and pytest.
+test-gpu: TESTER = $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
+test-gpu:
+	$(TESTER) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA GPU')"
+	HF_HUB_OFFLINE=1 $(TESTER) -m pytest -s -rs tests/gpu
 
 lint: install
 	$(BIN)/ruff check .

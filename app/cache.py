@@ -1,48 +1,94 @@
 """The stage cache. An entry is a folder named by its key, which appears whole or not at all."""
 
 import json
+import re
 import shutil
 import time
-from collections.abc import Callable
+import uuid
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
+from rankstack.core.errors import UserError
 from rankstack.core.files import files_under, write_json
 from rankstack.core.progress import say
+from rankstack.meter import Gauge, peak
 
 RECORD = ".entry.json"
+KEY = re.compile(r"[0-9a-f]{24}")
 
-Builder = Callable[[Path, Path], None]
-"""Fills its first argument. That and the second, for checkpoints, may hold what an interrupted try left."""
+Builder = Callable[[Path, Path], float | None]
+"""Fills its first argument. That and the second, for checkpoints, may hold what an interrupted try left.
+
+It may return the seconds that it spent on loading a model."""
 
 
 @dataclass(frozen=True)
 class Use:
-    """One entry that this process has needed."""
+    """One entry that this process has needed, and what it took to build, whenever that was."""
 
     stage: str
     purpose: str
-    seconds: float  # that it took to build, whenever that was
+    seconds: float
+    loading_seconds: float
+    peak_bytes: int
     computed: bool
 
 
 class Cache:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, gauge: Gauge | None = None) -> None:
         self.entries, self.unfinished, self.locks = root / "entries", root / "unfinished", root / "locks"
+        self.gauge = gauge
         self.uses: dict[str, Use] = {}
 
     def has(self, key: str) -> bool:
-        return self._seconds(key) is not None
+        return self._record(key) is not None
 
     def get(self, key: str, stage: str, purpose: str, build: Builder) -> Path:
         """The entry's folder, built first if it is missing or damaged."""
         if key not in self.uses:
             with self._lock(key, stage):
-                computed = (seconds := self._seconds(key)) is None
-                self.uses[key] = Use(stage, purpose, self._build(key, build) if seconds is None else seconds, computed)
+                found = self._record(key)
+                record = found or self._build(key, build)
+                with suppress(PermissionError):  # it may be a colleague's
+                    (self.entries / key).touch()  # pruning goes by the last use
+            costs = (record.get(name, 0) for name in ("seconds", "loading_seconds", "peak_bytes"))
+            self.uses[key] = Use(stage, purpose, *costs, not found)  # type: ignore[call-arg]
         return self.entries / key
+
+    def seconds(self, stage: str) -> float | None:
+        """None if the stage has done nothing."""
+        times = [use.seconds for use in self.uses.values() if use.stage == stage]
+        return sum(times) if times else None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keep the cache from being pruned meanwhile."""
+        self.locks.mkdir(parents=True, exist_ok=True)
+        mine = FileLock(self.locks / f"run-{uuid.uuid4().hex}")
+        with FileLock(self.locks / "door"):
+            mine.acquire()
+        try:
+            yield
+        finally:
+            mine.release()
+            Path(mine.lock_file).unlink(missing_ok=True)
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        self.locks.mkdir(parents=True, exist_ok=True)
+        with FileLock(self.locks / "door"):
+            for path in self.locks.glob("run-*"):
+                try:
+                    with FileLock(path, timeout=0):
+                        path.unlink(missing_ok=True)  # a killed run's
+                except Timeout:
+                    raise UserError("a run is using this cache. Prune it once the run has ended.") from None
+            yield
 
     def _lock(self, key: str, stage: str) -> FileLock:
         self.locks.mkdir(parents=True, exist_ok=True)
@@ -54,28 +100,34 @@ class Cache:
             say(f"{stage}: waiting for another run that is doing the same work")
         return lock
 
-    def _seconds(self, key: str) -> float | None:
+    def _record(self, key: str) -> dict[str, Any] | None:
         folder = self.entries / key
         try:
-            record = json.loads((folder / RECORD).read_bytes())
+            record: dict[str, Any] = json.loads((folder / RECORD).read_bytes())
         except (FileNotFoundError, ValueError):
             return None
-        return float(record["seconds"]) if record["sizes"] == _sizes(folder) else None
+        return record if record["sizes"] == _sizes(folder) else None
 
-    def _build(self, key: str, build: Builder) -> float:
+    def _build(self, key: str, build: Builder) -> dict[str, Any]:
         work = self.unfinished / key
         result = work / "result"
         result.mkdir(parents=True, exist_ok=True)
         known, started = set(self.uses), time.perf_counter()
-        build(result, work)
+        with peak(self.gauge) as readings:
+            loading = build(result, work)
         nested = sum(use.seconds for other, use in self.uses.items() if use.computed and other not in known)
-        seconds = time.perf_counter() - started - nested
-        write_json(result / RECORD, {"seconds": seconds, "sizes": _sizes(result)})
+        record = {
+            "seconds": time.perf_counter() - started - nested,
+            "loading_seconds": loading or 0,
+            "peak_bytes": max(readings),
+            "sizes": _sizes(result),
+        }
+        write_json(result / RECORD, record)
         self.entries.mkdir(exist_ok=True)
         shutil.rmtree(self.entries / key, ignore_errors=True)
         result.rename(self.entries / key)
         shutil.rmtree(work)
-        return seconds
+        return record
 
 
 def _sizes(folder: Path) -> dict[str, int]:

@@ -2,13 +2,16 @@
 
 import errno
 import sys
+import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Literal
 
 import typer
 
 import rankstack
 from rankstack.core.errors import UserError
+
+STARTED = time.monotonic()  # a time budget covers the imports too
 
 app = typer.Typer(
     help="Train and run ranking cascades from a YAML file. Start with: rankstack run eedi/demo",
@@ -34,14 +37,70 @@ def predict(
     overrides: Overrides = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="The file to write.")] = None,
 ) -> None:
-    """Write a submission for new data with a saved run."""
-    print(rankstack.predict(run, *overrides or (), output=output))
+    """Write a submission for new data with a run or a bundle. time_budget=9h sets a deadline."""
+    print(rankstack.predict(run, *overrides or (), output=output, started=STARTED))
 
 
 @app.command()
-def plan(recipe: Recipe, overrides: Overrides = None) -> None:
-    """Check a recipe and show what a run would do. Loads no weights."""
-    print(rankstack.plan(recipe, *overrides or ()))
+def plan(
+    recipe: Recipe,
+    overrides: Overrides = None,
+    probe: Annotated[
+        bool, typer.Option("--probe", help="Time a few real steps, and project each stage's time.")
+    ] = False,
+) -> None:
+    """Check a recipe, and show what a run would do and what GPU memory it would take."""
+    print(rankstack.plan(recipe, *overrides or (), probe=probe))
+
+
+@app.command()
+def compare(
+    sources: Annotated[list[str], typer.Argument(help="A study, such as studies/demo, or runs; then any KEY=VALUE.")],
+    output: Annotated[list[Path] | None, typer.Option("--output", "-o", help="A .html, .csv or .md file.")] = None,
+) -> None:
+    """Set runs against each other, or run a study. Exits with 1 if one of its cells failed."""
+    print(comparison := rankstack.compare(*sources, output=output or ()))
+    raise typer.Exit(bool(comparison.failures))
+
+
+@app.command()
+def export(
+    run: SavedRun,
+    bundle: Annotated[Path, typer.Argument(help="The folder to write.")],
+    overrides: Overrides = None,
+    merge: Annotated[bool, typer.Option("--merge", help="Merge each language model's adapter into its base.")] = False,
+    quantize: Annotated[
+        Literal["nf4", "awq", "gptq"] | None, typer.Option(help="Save language models in 4 bits.")
+    ] = None,
+    attach: Annotated[
+        list[str] | None, typer.Option(metavar="MODEL=HANDLE", help="Take this base model from Kaggle, not a copy.")
+    ] = None,
+    wheels: Annotated[bool, typer.Option(help="Download what Kaggle's image lacks.")] = True,
+    cuda: Annotated[int, typer.Option(help="Kaggle's CUDA, 12 or 13, which decides vLLM's version.")] = 12,
+    user: Annotated[str | None, typer.Option(help="Your name on Kaggle, if not $KAGGLE_USERNAME.")] = None,
+) -> None:
+    """Bundle a run with all that it needs to predict offline, and a Kaggle notebook."""
+    handles = {model: handle for model, _, handle in (each.rpartition("=") for each in attach or ())}
+    options: dict[str, Any] = {"merge": merge, "quantize": quantize, "cuda": cuda, "user": user}
+    print(rankstack.export(run, bundle, *overrides or (), attach=handles, download_wheels=wheels, **options))
+
+
+@app.command()
+def cache(
+    folder: Annotated[Path | None, typer.Argument(help="The cache, if not the default one.")] = None,
+    prune: Annotated[str | None, typer.Option(metavar="AGE", help="Remove what is unused for 30d, say, or 0.")] = None,
+) -> None:
+    """Show the cache's size, or prune it. Saved runs don't need it."""
+    print(rankstack.cache_usage(folder, prune=prune))
+
+
+@app.command()
+def join(
+    coordinator: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The run's runtime.coordinator.")],
+    cache: Annotated[Path | None, typer.Option(help="The run's cache, which all machines share.")] = None,
+) -> None:
+    """Lend this machine to a run that trains on several."""
+    print(f"Helped to train {rankstack.join(coordinator, cache)} models.")
 
 
 def main() -> None:

@@ -97,11 +97,13 @@ def read_item_text(config: ItemText, folder: Path) -> pd.Series:
     return table.rows[config.column].str.strip().set_axis(table.ids(config.id, unique=True))
 
 
-def with_item_text(data: RankingSet, texts: dict[str, pd.Series]) -> RankingSet:
-    columns = {
-        field: data.items["id"].map(text).fillna(data.items.get(field, "")).fillna("").astype(str)
-        for field, text in texts.items()
-    }
+def with_item_text(data: RankingSet, texts: dict[str, pd.Series], keep_given: bool = False) -> RankingSet:
+    """With `keep_given`, the texts fill in only where the items have none of their own."""
+    columns = {}
+    for field, text in texts.items():
+        filed, given = data.items["id"].map(text), data.items.get(field, pd.Series("", data.items.index))
+        first, second = (given.mask(given == ""), filed) if keep_given else (filed, given)
+        columns[field] = first.astype(object).where(first.notna(), second).fillna("").astype(str)
     return replace(data, items=data.items.assign(**columns)) if columns else data
 
 

@@ -13,7 +13,7 @@ from rankstack.core.progress import say
 from rankstack.core.settings import Affects
 from rankstack.core.shard import Shard
 from rankstack.graph import Graph
-from rankstack.launching import launch
+from rankstack.launching import Launcher
 from rankstack.parts import TEST, Part, TrainingData
 from rankstack.recipe import about
 from rankstack.scoring import Fitted, Scoring
@@ -25,8 +25,12 @@ TRAINING = "training"
 class Fitting:
     """Nothing runs until a folder is asked for, so the keys alone can say what a run would do."""
 
-    def __init__(self, graph: Graph, data: TrainingData, cache: Cache) -> None:
-        self.graph, self.data, self.cache = graph, data, cache
+    def __init__(
+        self, graph: Graph, data: TrainingData, cache: Cache, projections: dict[str, float] | None = None
+    ) -> None:
+        """Given `projections`, models take a few steps only, and it receives the seconds that all would take."""
+        self.graph, self.data, self.cache, self.projections = graph, data, cache, projections
+        self.launcher = Launcher(graph.recipe)
         self.scoring = Scoring(graph, cache, self.models)
         self._models: dict[tuple[str, int | None], Fitted] = {}
         self._fingerprints = {name: graph.stages[name].fingerprint() for name in graph.order}
@@ -86,6 +90,7 @@ class Fitting:
             seed=self._seed(name),
             runtime=graph.recipe.runtime,
             work=work,
+            probe=None if self.projections is None else partial(self.projections.__setitem__, name),
         )
 
     def _cached(self, name: str, key: str, build: Builder) -> Fitted:
@@ -156,8 +161,8 @@ class Fitting:
                 if not job.size:
                     raise UserError("no rows are left to train on, since all were made from the validation fold.")
                 say(f"{job.title}: training on {job.size:,} queries")
-            if stage.distributes and job.runtime.processes > 1:
-                launch(self.graph.recipe, name, fold, result, work)
+            if stage.distributes and job.runtime.trainer_count > 1:
+                self.launcher.train(name, fold, result, work)
             else:
                 stage.fit(job, result)
         job.runtime.free_memory()

@@ -1,6 +1,7 @@
 """The stages of a recipe, and how they depend on each other."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
@@ -13,7 +14,7 @@ from rankstack.core.data import SIDES, RankingSet, Side
 from rankstack.core.errors import UserError, unknown
 from rankstack.core.templates import Template
 from rankstack.recipe import Recipe, about
-from rankstack.stages.base import TRAIN, Product, Stage
+from rankstack.stages.base import TRAIN, Model, Product, Stage
 
 
 class Graph:
@@ -77,6 +78,19 @@ class Graph:
         """The stages that run, in order, to give this stage's scores for new data."""
         return _upstream([name], self.reads)
 
+    def upstream(self, name: str) -> list[str]:
+        """The stage, and all that have to be trained for it."""
+        return _upstream([name], self.needs)
+
+    def soonest_first(self) -> list[str]:
+        """The predictors in the order that gives a ranking soonest, and leaves the rerankers what time is left."""
+
+        def lateness(name: str) -> tuple[bool, bool]:
+            stages = [self.stages[each] for each in self.cascade(name)]
+            return any(each.can_skip for each in stages), any(each.backbone for each in stages)
+
+        return _upstream(sorted((name for name in self.predictors if name in self.rankers), key=lateness), self.reads)
+
     def trains_per_fold(self, name: str) -> bool:
         """Whether real labels reach its model, which must then leave out the fold that it validates."""
         stage, start = self.stages[name], self.start(name)
@@ -99,6 +113,13 @@ class Graph:
         """All stages are validated on the same rows, so that their metrics compare."""
         return sorted(set(self.recipe.split.default_folds).intersection(*map(self.honest_folds, self.rankers)))
 
+    @contextmanager
+    def loaded(self, name: str, folder: Path) -> Iterator[Model]:
+        """A stage's model, in this process."""
+        with closing(self.stages[name].view(for_training=False).load(folder, self.recipe.runtime)) as model:
+            yield model
+        self.recipe.runtime.free_memory()
+
     def check_data(self, data: RankingSet, folds: pd.Series) -> None:
         self.check_templates(data)
         for name in self.order:
@@ -114,6 +135,19 @@ class Graph:
                     raise UserError("the task has a field of this name. Rename the stage.")
                 for template, readable in self.stages[name].fit_templates():
                     template.check({side: fields[side] for side in readable}, data.ordered)
+
+    def check_fields(self, data: RankingSet, *sides: Side) -> None:
+        """Refuse rows to be scored that lack a field which a template reads."""
+        wanted = {
+            (slot.side or readable[0], slot.field)
+            for name in self.predictors
+            for template, readable in self.stages[name].templates()
+            for slot in template.slots
+            if slot.field not in self.stages and not any(slot.field in data.table(each) for each in readable[1:])
+        }
+        for side in sides or SIDES:
+            if lacking := sorted(field for own, field in wanted if own == side and field not in data.table(side)):
+                raise UserError(f"each {side} needs {', '.join(lacking)}. Give an empty text where there is none.")
 
     def _fields_in(self, templates: list[tuple[Template, tuple[Side, ...]]]) -> list[str]:
         read = dict.fromkeys(slot.field for template, _ in templates for slot in template.slots)

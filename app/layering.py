@@ -16,27 +16,29 @@ from rankstack.core.errors import UserError, unknown
 from rankstack.core.files import read_text
 
 BUNDLED = Path(str(files("rankstack.configs")))
+SHELVES = PROFILES, STUDIES = "profiles/", "studies/"
 PATH_KEYS = ("data", "output", "cache", "extra")
 MAX_CONFIG_BYTES = 2**20
 
 Values = dict[str, Any]
 
 
-def bundled_names() -> list[str]:
-    return sorted(path.relative_to(BUNDLED).with_suffix("").as_posix() for path in BUNDLED.rglob("*.yaml"))
+def bundled_names(shelf: str = "") -> list[str]:
+    """Those on one of the `SHELVES`, or else the recipes."""
+    names = sorted(path.relative_to(BUNDLED).with_suffix("").as_posix() for path in BUNDLED.rglob("*.yaml"))
+    return [name for name in names if (name.startswith(shelf) if shelf else not name.startswith(SHELVES))]
 
 
 def locate(name: str | Path, beside: Path = Path(), shelf: str = "") -> Path:
-    """A YAML file by its path from `beside`, or a bundled one by its name on a `shelf` such as `profiles/`."""
+    """A YAML file by its path from `beside`, or a bundled one by its name, which may leave out its shelf."""
     if (path := beside / Path(name).expanduser()).is_file():
         return path
     if path.suffix in (".yaml", ".yml"):
         raise UserError(f"{path}: no such file.")
-    if f"{shelf}{name}" in (names := bundled_names()):
-        return BUNDLED / f"{shelf}{name}.yaml"
-    if shelf:
-        raise unknown("profile", str(name), (each.removeprefix(shelf) for each in names if each.startswith(shelf)))
-    raise unknown("recipe", str(name), (each for each in names if not each.startswith("profiles/")))
+    if (full_name := shelf + str(name).removeprefix(shelf)) in (names := bundled_names(shelf)):
+        return BUNDLED / f"{full_name}.yaml"
+    kind = {"": "recipe", PROFILES: "profile", STUDIES: "study or run"}[shelf]
+    raise unknown(kind, str(name), (each.removeprefix(PROFILES) for each in names))
 
 
 def read_yaml(path: Path) -> Values:
@@ -52,14 +54,14 @@ def read_yaml(path: Path) -> Values:
     return {str(key): value for key, value in values.items()}
 
 
-def read_recipe(name: str | Path, beside: Path = Path(), children: tuple[Path, ...] = ()) -> Values:
-    """A recipe merged onto the recipes that it `extends`."""
-    path = locate(name, beside).resolve()
+def read_recipe(name: str | Path, beside: Path = Path(), shelf: str = "", children: tuple[Path, ...] = ()) -> Values:
+    """A recipe, or a study, merged onto those that it `extends`."""
+    path = locate(name, beside, shelf).resolve()
     if path in children:
         raise UserError(f"recipes extend each other in a cycle: {' → '.join(each.name for each in (*children, path))}.")
-    values = _spelt_out(read_yaml(path))
+    values = spelt_out(read_yaml(path))
     parent = values.pop("extends", None)
-    return merged(read_recipe(str(parent), path.parent, (*children, path)), values) if parent else values
+    return merged(read_recipe(str(parent), path.parent, shelf, (*children, path)), values) if parent else values
 
 
 def read_overrides(overrides: Sequence[str], settings: Mapping[str, Any]) -> Values:
@@ -69,12 +71,13 @@ def read_overrides(overrides: Sequence[str], settings: Mapping[str, Any]) -> Val
         key, equals, text = override.partition("=")
         if not (key and equals):
             raise UserError(f"expected key=value, not '{override}'.")
+        is_path = re.sub(r"^tasks\.\w+\.", "", key) in PATH_KEYS  # a study has them for each task
         try:
             parsed = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))["value"]  # type: ignore[index,call-overload]
         except (yaml.YAMLError, OmegaConfBaseException):
-            if key not in PATH_KEYS:
+            if not is_path:
                 raise UserError(f"{key}: {text!r} is not valid YAML. Quote it, as in '{key}=\"…\"'.") from None
-        layers.append(_nested(key, escaped(text) if key in PATH_KEYS else parsed))  # a folder may be called 007
+        layers.append(_nested(key, escaped(text) if is_path else parsed))  # a folder may be called 007
     return merged(*layers, *(_nested(key, escaped(value)) for key, value in settings.items()))
 
 
@@ -84,7 +87,7 @@ def combine(recipe: Values, overrides: Values) -> Values:
         for name in changed.keys() - known.keys():
             raise unknown("variable", name, known)
     name = (recipe | overrides).get("profile")
-    profile = read_yaml(locate(str(name), shelf="profiles/")) if name else {}
+    profile = read_yaml(locate(str(name), shelf=PROFILES)) if name else {}
     # A recipe's runtime refines its own profile, and so says nothing about another.
     layers = (profile, recipe) if name == recipe.get("profile") else (recipe, profile)
     try:
@@ -120,10 +123,10 @@ def escaped(value: Any) -> Any:
 def _nested(key: str, value: Any) -> Values:
     for step in reversed(key.split(".")):
         value = {step: value}
-    return _spelt_out(value)
+    return spelt_out(value)
 
 
-def _spelt_out(values: Values) -> Values:
+def spelt_out(values: Values) -> Values:
     """`task: eedi` is short for `task: {name: eedi}`."""
     return values | {"task": {"name": values["task"]}} if isinstance(values.get("task"), str) else values
 

@@ -1,5 +1,6 @@
 """The data of a run, in the parts that are scored and cached one by one: folds, external sets and the test."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -62,7 +63,9 @@ class TrainingData:
         for field, config in recipe.item_text.items():
             with about(f"item_text.{field}"):
                 self.item_text[field] = external.read_item_text(config, self.extra)
-        everything = external.with_item_text(recipe.plugin.read_train(recipe.data_path), self.item_text)
+        everything = recipe.plugin.read_train(recipe.data_path)
+        self.text_key = everything.digest
+        everything = external.with_item_text(everything, self.item_text)
         for field, texts in self.item_text.items():
             if not texts.index.isin(everything.items["id"]).any():
                 raise UserError(f"item_text.{field}: none of the file's ids is an item's. Check its id column.")
@@ -90,6 +93,17 @@ class TrainingData:
     def read_test(self) -> Part | None:
         task, path = self.recipe.plugin, self.recipe.data_path
         return read_test(task, path, self.item_text) if task.has_test(path) else None
+
+    def sampled(self, count: int) -> Self:
+        """With about this many queries in each part."""
+
+        def cut(part: Part) -> Part:
+            return Part.of(part.name, part.data.select(part.data.sample(count)), part.fold)
+
+        sample = copy.copy(self)
+        sample.folds, sample.sets = list(map(cut, self.folds)), {name: cut(part) for name, part in self.sets.items()}
+        sample.trial_share *= len(sample.folds[0].data.queries) / len(self.folds[0].data.queries)
+        return sample
 
     def generated(self, name: str, key: str, folder: Callable[[], Path]) -> Part:
         """The rows that a stage makes, which need not exist yet."""

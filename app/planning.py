@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from rankstack import display
+from rankstack import display, probing
 from rankstack.cache import Cache
 from rankstack.core.errors import UserError
 from rankstack.external import with_item_text
@@ -15,25 +15,31 @@ from rankstack.graph import Graph
 from rankstack.parts import TrainingData
 from rankstack.readiness import pin_models
 from rankstack.recipe import SAMPLE, Recipe
+from rankstack.sizing import size_up
 
 
 @dataclass(frozen=True)
 class Plan:
     stages: list[dict[str, Any]]
     lacking: list[str]  # what this machine still needs before the recipe can run on it
+    too_large: list[str]  # what won't fit the GPUs, and what would help
 
     def __str__(self) -> str:
-        notes = "".join(f"\n- {note}" for note in self.lacking)
-        return f"{display.table(self.stages)}\n\nThe recipe is valid." + (notes and f" To run it here:{notes}")
+        lists = {"Too large:": self.too_large, "To run it here:": self.lacking}
+        notes = ["\n- ".join([title, *lines]) for title, lines in lists.items() if lines]
+        return "\n\n".join([display.table(self.stages), "The recipe is valid.", *notes])
 
 
-def plan(recipe: str | Path, *overrides: str, **settings: Any) -> Plan:
-    """A mistake in the recipe or its data is an error. What only this machine lacks is listed."""
+def plan(recipe: str | Path, *overrides: str, probe: bool = False, **settings: Any) -> Plan:
+    """A mistake in the recipe or its data is an error. What only this machine lacks is listed.
+
+    With `probe`, it loads each model and times a few steps, to project how long the run would take.
+    """
     graph, problems = pin_models(Graph(Recipe.load(recipe, overrides, settings)))
     loaded = graph.recipe
     lacking = list(map(str, problems))
     try:
-        loaded.runtime.torch_device()
+        loaded.runtime.check_machine()
     except UserError as problem:
         lacking.append(str(problem))
     paths = [each.path for each in loaded.sets.values()] + [each.path for each in loaded.item_text.values()]
@@ -46,7 +52,18 @@ def plan(recipe: str | Path, *overrides: str, **settings: Any) -> Plan:
     else:
         _check_fields_alone(graph)
     lacking += absent + ([] if loaded.data else ["say where the data is, with data=DIR."])
-    return Plan([_describe(graph, name, fitting) for name in graph.order], lacking)
+    if probe and lacking:
+        raise UserError(f"the probe has to run the recipe, so: {lacking[0]}")
+
+    rows, too_large = {name: _describe(graph, name, fitting) for name in graph.order}, []
+    for name in graph.order:
+        if loaded.runtime.device_type == "cuda" and (backbone := graph.stages[name].backbone) and backbone.is_pinned:
+            columns, warnings = size_up(graph.stages[name], loaded.runtime)
+            rows[name] |= columns
+            too_large += warnings
+    for name, seconds in (probing.probe(fitting) if probe and fitting else {}).items():
+        rows[name] |= {column: display.duration(value) for column, value in seconds.items()}
+    return Plan(list(rows.values()), lacking, too_large)
 
 
 def _check_fields_alone(graph: Graph) -> None:

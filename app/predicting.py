@@ -1,68 +1,126 @@
 """`predict`: write a submission for new data with a saved run."""
 
 import tempfile
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import pandas as pd
+from pydantic import Field, PositiveInt
 
-from rankstack import display, layering
+from rankstack import display, external, layering
 from rankstack.cache import Cache
+from rankstack.child import OutOfTimeError
 from rankstack.core.errors import UserError
+from rankstack.core.progress import say
+from rankstack.core.settings import Duration, Settings, parse
 from rankstack.core.task import Task
-from rankstack.graph import Graph
-from rankstack.parts import read_test
-from rankstack.recipe import about
+from rankstack.pacing import PacedScoring
+from rankstack.parts import TEST, Part, read_test
 from rankstack.saved_run import SavedRun
-from rankstack.scoring import Fitted, Scoring
+from rankstack.scoring import Scoring
 from rankstack.submission import write_submission
+
+
+class PredictConfig(Settings):
+    time_budget: Annotated[Duration, Field(gt=0)] | None = None
+    """Such as `9h` or `40min`. Rerankers stop in time, and the file is replaced as each stage improves on it."""
+    rehearse: PositiveInt | None = None
+    """Score about this many training queries in place of the test set, to see how long a hidden one would take."""
 
 
 @dataclass(frozen=True)
 class Prediction:
     path: Path
     submission: pd.DataFrame
-    seconds: dict[str, float]  # by stage
+    seconds: dict[str, float]  # of each stage that ran
+    reranked: dict[str, int]  # how many queries each reranker rescored
+    queries: int
+    stage: str  # whose ranking was written
 
     def __str__(self) -> str:
-        rows = [{"stage": name, "time": display.duration(seconds)} for name, seconds in self.seconds.items()]
-        return f"{display.table(rows)}\n\nWrote {self.path}"
+        shares = {name: f"{count:,} ({count / max(self.queries, 1):.0%})" for name, count in self.reranked.items()}
+        rows = [
+            {"stage": name, "time": display.duration(seconds), "reranked": shares.get(name)}
+            for name, seconds in self.seconds.items()
+        ]
+        return f"{display.table(rows)}\n\nWrote {self.path} from '{self.stage}', for {self.queries:,} queries."
 
 
-def predict(run: str | Path, *overrides: str, output: str | Path | None = None, **settings: Any) -> Prediction:
-    """Score `data=` with the run in the folder `run`. Overrides may change anything that needs no training."""
-    saved = SavedRun(run)
-    recipe = saved.recipe(layering.read_overrides(overrides, settings))
-    graph, task, source = Graph(recipe), recipe.plugin, recipe.data_path
-    path = _output(output or recipe.output, source, task)
-    cascade = graph.predictors
-    models = {
-        name: [Fitted(f"{name}/{folder.name}", folder.absolute) for folder in saved.model_folders(name)]
-        for name in cascade
-    }
-    for name in cascade:
-        with about(f"stages.{name}"):
-            if backbone := graph.stages[name].backbone:
-                backbone.check_extras()
-                saved.check_backbone(name, backbone)
-    test = read_test(task, source, saved.item_text())
+def predict(
+    run: str | Path, *overrides: str, output: str | Path | None = None, started: float | None = None, **settings: Any
+) -> Prediction:
+    """Score `data=` with a run or a bundle. Overrides may change anything that needs no training.
+
+    A `time_budget` counts from this call, or from `started` on the monotonic clock.
+    """
+    started = started or time.monotonic()
+    saved, values = SavedRun(run), layering.read_overrides(overrides, settings)
+    config = parse(PredictConfig, {key: values.pop(key) for key in PredictConfig.model_fields if key in values})
+    graph = saved.open(values)
+    task, source = graph.recipe.plugin, graph.recipe.data_path
+    path = _output(output or graph.recipe.output, source, task, rehearsing=bool(config.rehearse))
+    if config.rehearse:
+        rows = external.with_item_text(task.read_train(source), saved.item_text()).without_labels()
+        test = Part.of(TEST, rows.select(rows.sample(config.rehearse)))
+    else:
+        test = read_test(task, source, saved.item_text())
 
     with tempfile.TemporaryDirectory(prefix="rankstack-") as scratch:
-        scoring = Scoring(graph, Cache(Path(scratch)), lambda name, _: models[name])
+        cache, stage = Cache(Path(scratch)), graph.predictors[-1]
+        paced = config.time_budget and PacedScoring(graph, cache, saved.models, started, config.time_budget)
+        with paced or Scoring(graph, cache, saved.models) as scoring:
+
+            def write(name: str) -> pd.DataFrame:
+                return write_submission(task, scoring.scores(name, test), source, path)
+
+            if paced:
+                stage, submission = _improve_until_the_deadline(paced, test, saved.metrics(), write)
+            else:
+                submission = write(stage)
+            seconds = {name: use for name in graph.predictors if (use := cache.seconds(name)) is not None}
+            reranked = {name: _rescored(scoring, name, test) for name in seconds if graph.stages[name].reranks}
+    return Prediction(path, submission, seconds, reranked, len(test.data.queries), stage)
+
+
+def _improve_until_the_deadline(
+    scoring: PacedScoring, test: Part, metrics: dict[str, Any], write: Callable[[str], pd.DataFrame]
+) -> tuple[str, pd.DataFrame]:
+    """A stage's ranking replaces the file unless it validated worse, as a mere input to a fusion often has."""
+    graph, best, submission = scoring.graph, float("-inf"), None
+    for name in scoring.order:
         try:
-            submission = write_submission(task, scoring.scores(cascade[-1], test), source, path)
-        finally:
-            scoring.release()
-    uses = scoring.cache.uses.values()
-    return Prediction(
-        path, submission, {name: sum(use.seconds for use in uses if use.stage == name) for name in cascade}
-    )
+            scoring.folder(name, test)
+        except OutOfTimeError:
+            say(f"{name}: the time budget ran out")
+            break
+        except Exception:
+            if scoring.submitted:
+                say(f"STAGE '{name}' FAILED. The submission from '{scoring.submitted}' stays in place.")
+            raise
+        stage, metric = graph.stages[name], metrics["stages"][name].get("metric")
+        idle = stage.reranks and 0 < len(test.data.queries) == len(scoring.missed[name])
+        if metric is not None and not idle and (metric >= best or name == graph.predictors[-1]):
+            began = time.monotonic()
+            submission, scoring.submitted, best = write(name), name, metric
+            scoring.writing_seconds = time.monotonic() - began
+            say(f"{name}: wrote the submission, with {display.duration(max(scoring.end - began, 0))} to spare")
+    assert scoring.submitted, "the first ranking has no deadline"
+    return scoring.submitted, submission
 
 
-def _output(named: str | Path | None, source: Path, task: Task[Any]) -> Path:
+def _rescored(scoring: Scoring, name: str, test: Part) -> int:
+    if scoring.graph.stages[name].fuses:  # it may move a query's position, and rescore no item
+        return len(test.data.queries) - (len(scoring.missed[name]) if isinstance(scoring, PacedScoring) else 0)
+    pairs = (scores.pairs for _, scores in scoring.scores(name, test))
+    return sum(table["query"][table["rescored"]].nunique() for table in pairs)
+
+
+def _output(named: str | Path | None, source: Path, task: Task[Any], rehearsing: bool) -> Path:
     """The file to write, checked now and not after hours of scoring."""
-    path = Path(named or task.submission_name)
+    path = Path(named or "rehearsal-" * rehearsing + task.submission_name)
     task.check_output(source, path.name)
     if path.is_dir():
         raise UserError(f"{path} is a folder. Name the file to write.")

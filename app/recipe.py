@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Annotated, Any, Self
 
 import platformdirs
+import torch
 from pydantic import AfterValidator, Field, PositiveInt, SerializeAsAny
 
 from rankstack import layering, registry
 from rankstack.backbones.runtime import Runtime
-from rankstack.core.errors import UserError, unknown
+from rankstack.core.errors import UserError, out_of_memory, unknown
 from rankstack.core.settings import Location, Settings, Share, parse
 from rankstack.core.task import Task
 from rankstack.external import ExternalSet, ItemText
@@ -115,6 +116,8 @@ def about(subject: str) -> Iterator[None]:
         if not str(error).startswith(subject):
             error.args = (f"{subject}: {error}",)
         raise
+    except torch.OutOfMemoryError:
+        raise UserError(f"{subject}: {out_of_memory()}") from None
 
 
 def _task(values: object) -> Task[Any]:

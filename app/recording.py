@@ -9,11 +9,13 @@ import pandas as pd
 import yaml
 
 from rankstack import layering
-from rankstack.core.files import digest, read_json, write_json
-from rankstack.fitting import TRAINING, Fitting
+from rankstack.core.data import SIDES
+from rankstack.core.files import write_json
+from rankstack.figures import run_figures
+from rankstack.fitting import Fitting
 from rankstack.parts import TEST, Part
-from rankstack.saved_run import writing_run
-from rankstack.stages.base import REPORT, ROWS
+from rankstack.saved_run import CATALOGUE, METRICS, writing_run
+from rankstack.stages.base import ROWS
 from rankstack.submission import with_ids, write_submission
 from rankstack.validation import Validation
 
@@ -24,16 +26,17 @@ def record(
     """Returns what it wrote to metrics.json."""
     graph, recipe = fitting.graph, fitting.graph.recipe
     models = {name: [model.folder() for model in fitting.final_models(name)] for name in graph.predictors}
-    metrics = _metrics(fitting, validations, submitted)
+    metrics = run_figures(fitting, validations, submitted)
     manifest = {
         "rankstack": version("rankstack"),
         "recipe": recipe.values(),
         "submitted": submitted,
+        "numbers": {side: list(fitting.data.folds[0].data.numbers(side)) for side in SIDES},
         "backbones": {name: each.fingerprint() for name in models if (each := graph.stages[name].backbone)},
         "models": {name: len(folders) for name, folders in models.items()},
     }
     with writing_run(folder, manifest) as staging:
-        write_json(staging / "metrics.json", metrics)
+        write_json(staging / METRICS, metrics)
         config = yaml.safe_dump(layering.escaped(recipe.values()), sort_keys=False, allow_unicode=True)
         (staging / "config.yaml").write_text(config, encoding="utf-8")
         _write_data(fitting, staging)
@@ -43,6 +46,7 @@ def record(
         validated = [fitting.data.folds[fold] for fold in graph.reported_folds]
         for name, validation in validations.items():
             _write_table(validation.units.reset_index(drop=True), staging / "validation" / f"{name}.parquet")
+            write_json(staging / "validation" / f"{name}.worst.json", validation.worst)
             _write_scores(fitting, name, validated, staging / "scores" / name / "validation")
             if test and name in models:
                 _write_scores(fitting, name, [test], staging / "scores" / name / TEST)
@@ -53,9 +57,11 @@ def record(
 
 
 def _write_data(fitting: Fitting, folder: Path) -> None:
-    """What the run added to the task's data: folds, item text and generated rows."""
+    """The catalogue, and what the run added to the task's data: folds, item text and generated rows."""
     folds = [part.data.queries[["id"]].assign(fold=part.fold) for part in fitting.data.folds]
     pd.concat(folds).rename(columns={"id": "query_id"}).to_csv(folder / "folds.csv", index=False)
+    if (data := fitting.data.folds[0].data).shared:
+        _write_table(data.items[["id", *data.fields("item")]].reset_index(drop=True), folder / CATALOGUE)
     for field, texts in fitting.data.item_text.items():
         _write_table(texts.to_frame("text"), folder / "item_text" / f"{field}.parquet")
     for name in fitting.graph.order:
@@ -75,33 +81,3 @@ def _write_scores(fitting: Fitting, stage: str, parts: list[Part], folder: Path)
 def _write_table(table: pd.DataFrame, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     table.to_parquet(path)
-
-
-def _metrics(fitting: Fitting, validations: dict[str, Validation], submitted: str) -> dict[str, Any]:
-    graph, recipe = fitting.graph, fitting.graph.recipe
-    parts = [fitting.data.folds[fold] for fold in graph.reported_folds]
-    stages = {}
-    for name in graph.order:
-        # Looking at a model also counts its time, where only its cached scores were needed.
-        folders = [model.folder() for model in fitting.fold_models(name) if fitting.cache.has(model.key)]
-        reports = [read_json(folder / REPORT) for folder in folders if (folder / REPORT).is_file()]
-        uses = [use for use in fitting.cache.uses.values() if use.stage == name]
-        stages[name] = {
-            "kind": graph.stages[name].config.kind,
-            **(validations[name].figures(recipe.unseen_share) if name in validations else {}),
-            **({"reports": reports} if reports else {}),
-            "seconds": sum(use.seconds for use in uses),
-            "training_seconds": sum(use.seconds for use in uses if use.purpose == TRAINING),
-            "test_seconds": sum(use.seconds for use in uses if use.purpose == TEST),
-            "trained": any(use.computed for use in uses if use.purpose == TRAINING),
-            "cached": not any(use.computed for use in uses),
-        }
-    return {
-        "task": recipe.task["name"],
-        "metric": recipe.plugin.metric,
-        "folds": graph.reported_folds,
-        "queries": sum(len(part.data.queries) for part in parts),
-        "validation_key": digest([(part.key, part.label_key) for part in parts]),
-        "submitted": submitted,
-        "stages": stages,
-    }

@@ -9,6 +9,7 @@ from rankstack.cache import Cache
 from rankstack.core.progress import say
 from rankstack.fitting import Fitting
 from rankstack.graph import Graph
+from rankstack.meter import first_card_bytes, resident_bytes
 from rankstack.parts import TrainingData
 from rankstack.readiness import pin_models
 from rankstack.recipe import Recipe
@@ -58,25 +59,23 @@ def run(recipe: str | Path, *overrides: str, **settings: Any) -> Run:
 def run_recipe(recipe: Recipe, folder: Path) -> Run:
     graph = Graph(recipe)
     check_output(folder, recipe.plugin.submission_name)
-    recipe.runtime.torch_device()
+    recipe.runtime.check_machine()
     data = TrainingData(graph)
     test = data.read_test()
     graph, problems = pin_models(graph)
     if problems:
         raise problems[0]
 
-    fitting = Fitting(graph, data, Cache(recipe.cache))
-    validations = {}
-    try:
+    gauge = first_card_bytes if recipe.runtime.device_type == "cuda" else resident_bytes
+    fitting, validations = Fitting(graph, data, Cache(recipe.cache, gauge)), {}
+    with fitting.cache.in_use(), fitting.launcher, fitting.scoring:
         for name in graph.rankers:
             validations[name] = validate(fitting, name)
             say(f"{name}: validation {recipe.plugin.metric} {validations[name].metric:.4f}")
             if test and name in graph.predictors:
                 fitting.scoring.folder(name, test)
         metrics = record(fitting, test, validations, _choose(graph, validations), folder)
-        return Run(folder, folder / recipe.plugin.submission_name if test else None, metrics)
-    finally:
-        fitting.scoring.release()
+    return Run(folder, folder / recipe.plugin.submission_name if test else None, metrics)
 
 
 def _choose(graph: Graph, validations: dict[str, Validation]) -> str:

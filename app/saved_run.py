@@ -15,19 +15,24 @@ from rankstack.backbones.config import BackboneConfig
 from rankstack.core.errors import UserError
 from rankstack.core.files import files_under, read_json, write_json
 from rankstack.core.settings import Affects
-from rankstack.recipe import Recipe
+from rankstack.graph import Graph
+from rankstack.recipe import Recipe, about
+from rankstack.scoring import Fitted
 
 FORMAT = 1
 MANIFEST = "run.json"
-CONTENTS = ("config.yaml", "metrics.json", "folds.csv", "generated", "item_text", "models", "scores", "validation")
+CATALOGUE, METRICS = "catalogue.parquet", "metrics.json"
+CONTENTS = ("config.yaml", METRICS, "folds.csv", CATALOGUE, "generated", "item_text", "models", "scores", "validation")
+TRAVELLING = ("device", "precision", "batch_tokens", "quantize_to_fit")  # the rest of a runtime describes one machine
+NEEDED_TO_PREDICT = ("models/", "item_text/", "base/")
 
 
-def check_output(folder: Path, submission_name: str) -> None:
+def check_output(folder: Path, *more_contents: str) -> None:
     """Refuse, before any training, a folder where the run would overwrite somebody else's files."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"output: {folder} is a file. Name a folder.")
     ours = {name.split("/")[0] for name in _own_files(folder)}
-    _refuse_strangers(folder, [name for name in (*CONTENTS, submission_name) if name not in ours])
+    _refuse_strangers(folder, [name for name in (*CONTENTS, *more_contents) if name not in ours])
 
 
 @contextmanager
@@ -84,24 +89,44 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 
 
 class SavedRun:
-    def __init__(self, folder: str | Path) -> None:
+    """A run's folder, or a bundle's."""
+
+    def __init__(self, folder: str | Path, manifest: dict[str, Any] | None = None) -> None:
         self.folder = Path(folder)
-        if not (self.folder / MANIFEST).is_file():
+        if not (manifest or (self.folder / MANIFEST).is_file()):
             raise UserError(f"{folder} is not a saved run: it has no {MANIFEST}.")
-        self.manifest = _read_manifest(self.folder)
+        self.manifest = manifest or _read_manifest(self.folder)
         if "recipe" not in self.manifest:
             raise UserError(f"{folder} was left half written. Run the same command again to finish it.")
-        for name in self.manifest["files"]:
-            if name.startswith(("models/", "item_text/")) and not (self.folder / name).is_file():
+        for name in self.manifest.get("files", ()):
+            if name.startswith(NEEDED_TO_PREDICT) and not (self.folder / name).is_file():
                 raise UserError(f"{folder} has lost {name}. Copy the whole folder, or run the recipe again.")
+
+    @property
+    def is_bundle(self) -> bool:
+        return "bundled" in self.manifest
+
+    def open(self, overrides: layering.Values) -> Graph:
+        """The stages under these overrides, checked to be ready to predict."""
+        graph = Graph(self.recipe(overrides))
+        for name in graph.predictors:
+            self.models(name)
+            with about(f"stages.{name}"):
+                if backbone := graph.stages[name].backbone:
+                    backbone.check_extras()
+                    self._check_backbone(name, backbone)
+        return graph
 
     def recipe(self, overrides: layering.Values) -> Recipe:
         """The run's recipe under overrides that need no training. Where it ran and what it trusted are dropped."""
         saved = self.manifest["recipe"] | {"submit": self.manifest["submitted"], "until": None}
-        saved["runtime"] = saved["runtime"] | {"processes": 1}  # only training uses more
+        saved["runtime"] = {key: value for key, value in saved["runtime"].items() if key in TRAVELLING}
         for key in ("data", "output", "cache", "profile", *(["runtime"] if "profile" in overrides else [])):
             saved.pop(key, None)
-        saved["stages"] = {name: _distrusted(stage) for name, stage in saved["stages"].items()}
+        saved["stages"] = distrusted(saved["stages"])
+        for name, place_of_base in self.manifest.get("bundled", {}).items():
+            place = {"model": str(self.inside(place_of_base)), "revision": None}
+            saved["stages"][name] = layering.merged(saved["stages"][name], {"backbone": place})
         saved = layering.escaped(saved)
         trained, recipe = Recipe.layered(saved, {}), Recipe.layered(saved, overrides)
         before, after = _learnt(trained), _learnt(recipe)
@@ -109,20 +134,33 @@ class SavedRun:
             raise UserError(f"{changed[0]} changes what the run learnt, so it needs `rankstack run`.")
         return recipe
 
-    def check_backbone(self, stage: str, backbone: BackboneConfig) -> None:
-        """A model may have moved, but it must be the same. Between a folder and the hub, that can't be checked."""
-        saved = self.manifest["backbones"][stage]
-        was_local = "@" not in saved
-        if backbone.is_local == was_local and backbone.fingerprint() != saved:
-            raise UserError(f"'{backbone.model}' is not the model that the run was made with.")
-
-    def model_folders(self, stage: str) -> list[Path]:
+    def models(self, stage: str, _: object = None) -> list[Fitted]:
+        """The models that score any part."""
         if stage not in self.manifest["models"]:
             raise UserError(f"the run holds no model of '{stage}', only of: {', '.join(self.manifest['models'])}.")
-        return [self.folder / "models" / stage / str(number) for number in range(self.manifest["models"][stage])]
+        names = [f"models/{stage}/{number}" for number in range(self.manifest["models"][stage])]
+        return [Fitted(name, (self.folder / name).absolute) for name in names]
+
+    def inside(self, name: str) -> Path:
+        """What the manifest names, which in a stranger's run could be anything on this machine."""
+        if not (path := (self.folder / name).resolve()).is_relative_to(self.folder.resolve()):
+            raise UserError(f"{self.folder / name} leads out of the run's folder. Put a copy there.")
+        return path
+
+    def metrics(self) -> dict[str, Any]:
+        return dict(read_json(self.folder / METRICS))
+
+    def catalogue(self) -> pd.DataFrame | None:
+        return pd.read_parquet(self.folder / CATALOGUE) if (self.folder / CATALOGUE).is_file() else None
 
     def item_text(self) -> dict[str, pd.Series]:
         return {path.stem: pd.read_parquet(path)["text"] for path in sorted(self.folder.glob("item_text/*.parquet"))}
+
+    def _check_backbone(self, stage: str, backbone: BackboneConfig) -> None:
+        """A model may have moved, but it must be the same. Between a folder and the hub, that can't be checked."""
+        saved = self.manifest["backbones"].get(stage)
+        if saved and backbone.is_local == ("@" not in saved) and backbone.fingerprint() != saved:
+            raise UserError(f"'{backbone.model}' is not the model that the run was made with.")
 
 
 def _learnt(recipe: Recipe) -> dict[str, object]:
@@ -137,11 +175,10 @@ def _learnt(recipe: Recipe) -> dict[str, object]:
     return learnt
 
 
-def _distrusted(stage: dict[str, Any]) -> dict[str, Any]:
+def distrusted(settings: dict[str, Any]) -> dict[str, Any]:
     """Only the person who loads a run may let it run a model's code, or send their key and data to a server."""
-    cleared = {
-        "init_from": None,
-        "backbone": {"trust_remote_code": False},
-        "api": {"base_url": None, "key_variable": KEY_VARIABLE},
+    cleared = {"init_from": None, "trust_remote_code": False, "base_url": None, "key_variable": KEY_VARIABLE}
+    return {
+        key: distrusted(value) if isinstance(value, dict) else cleared.get(key, value)
+        for key, value in settings.items()
     }
-    return layering.merged(stage, {key: value for key, value in cleared.items() if stage.get(key)})

@@ -1,11 +1,14 @@
 """Applies stages to parts of the data, shard by shard, through the cache."""
 
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
+from rankstack.backbones.memory import place
 from rankstack.cache import Cache
+from rankstack.copies import Copies
 from rankstack.core.data import RankingSet
 from rankstack.core.fields import Field
 from rankstack.core.files import digest
@@ -31,11 +34,21 @@ class Fitted:
 class Scoring:
     """`for_training` asks for scores as later stages train on them, whatever `depth` and `gate` say."""
 
+    isolates: ClassVar[bool] = False
+    """Whether even a single copy of a backbone gets a process of its own."""
+
     def __init__(self, graph: Graph, cache: Cache, models: Callable[[str, Part], list[Fitted]]) -> None:
         self.graph, self.cache, self.models = graph, cache, models
         self.runtime = graph.recipe.runtime
         self._keys: dict[tuple[object, ...], list[str]] = {}
         self._loaded: dict[str, Model] = {}
+        self.copies = Copies(graph.recipe)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
 
     def keys(self, name: str, part: Part, for_training: bool, with_hardware: bool = True) -> list[str]:
         """One for each model that scores the part. Fit keys leave out the hardware, which only rounds."""
@@ -43,6 +56,8 @@ class Scoring:
             stage = self.graph.stages[name].view(for_training)
             read = [self.keys(each, part, for_training, with_hardware) for each in self.graph.reads(name)]
             hardware = stage.backbone and (stage.backbone.engine, self.runtime.device_type, str(self.runtime.dtype))
+            if hardware and self.runtime.quantize_to_fit:
+                hardware = (*hardware[:2], f"{hardware[2]} in {self.runtime.process_count} x {self.runtime.card_bytes}")
             common = (
                 stage.config.affecting(Affects.SCORING),
                 part.key,
@@ -83,47 +98,56 @@ class Scoring:
         folders = {name: self.folder(name, scored, for_training) for name, scored in stages.items()}
 
         def read(number: int) -> Shard:
-            data, inputs = part.shards[number], {}
-            for name, folder in folders.items():
-                if self.graph.stages[name].makes == "scores":
-                    inputs[name] = Scores.read(folder, number)
-                else:
-                    data = Field.read(folder, number).added_to(data, name)
-            return Shard(data, inputs, part.fold)
+            kinds = {name: Scores if self.graph.stages[name].makes == "scores" else Field for name in folders}
+            results = {name: kinds[name].read(folder, number) for name, folder in folders.items()}
+            return Shard.of(part.shards[number], results, part.fold)
 
         return read
 
     def release(self) -> None:
-        """Free the loaded model's memory."""
+        """Free the loaded model's memory, and that of the processes that scored."""
+        self.copies.stop()
+        self._unload()
+
+    def load(self, stage: Stage[Any], model: Fitted) -> Model:
+        """The last model stays loaded, since the next part often needs the same one."""
+        folder, processes = model.folder(), self.runtime.process_count
+        if (key := digest(model.key, stage.config.affecting(Affects.SCORING))) not in self._loaded:
+            self._unload()
+            checkpoint = stage.checkpoint(folder) if self.isolates or processes > 1 else None
+            if checkpoint and ((cards := place(checkpoint, self.runtime).cards) < processes or self.isolates):
+                self.copies.load(stage, folder, cards)
+                self._loaded[key] = self.copies
+            else:
+                if checkpoint:  # it takes all the cards, and the children's share of them
+                    self.copies.stop()
+                self._loaded[key] = stage.load(folder, self.runtime)
+        return self._loaded[key]
+
+    def fill(self, stage: Stage[Any], fitted: Fitted, part: Part, read: Callable[[int], Shard], result: Path) -> float:
+        """Write the model's output for each shard. Returns the seconds that loading took."""
+        started, sizes = time.perf_counter(), [len(data.queries) for data in part.shards]
+        model = self.load(stage, fitted)
+        loading = time.perf_counter() - started
+        with progress(f"{stage.name} on {part.name}", sum(sizes), "queries") as bar:
+            model.survey(read(number).without_labels() for number, size in enumerate(sizes) if size)
+            for number, size in enumerate(sizes):
+                if not shard_file(result / "pairs", number).exists():  # else an interrupted run scored it
+                    nothing_to_rank = not size and stage.makes == "scores"
+                    (Scores.empty() if nothing_to_rank else model(read(number).without_labels())).write(result, number)
+                bar.update(size)
+        return loading
+
+    def _unload(self) -> None:
         if self._loaded:
             self._loaded.popitem()[1].close()
         self.runtime.free_memory()
 
-    def load(self, stage: Stage[Any], model: Fitted) -> Model:
-        """The last model stays loaded, since the next part often needs the same one."""
-        folder = model.folder()
-        if (key := digest(model.key, stage.config.affecting(Affects.SCORING))) not in self._loaded:
-            self.release()
-            self._loaded[key] = stage.load(folder, self.runtime)
-        return self._loaded[key]
-
     def _apply(self, stage: Stage[Any], fitted: Fitted, key: str, part: Part, for_training: bool) -> Path:
-        def build(result: Path, _: Path) -> None:
-            read, numbers = (
-                self.reader(dict.fromkeys(self.graph.reads(stage.name), part), part, for_training),
-                range(len(part.shards)),
-            )
-            model = self.load(stage, fitted)
-            title = f"{stage.name} on {part.name}"
-            with about(f"stages.{stage.name}"), progress(title, len(part.data.queries), "queries") as bar:
-                model.survey(read(number).without_labels() for number in numbers if len(part.shards[number].queries))
-                for number in numbers:
-                    size = len(part.shards[number].queries)
-                    if not shard_file(result / "pairs", number).exists():  # else an interrupted run scored it
-                        nothing_to_rank = not size and stage.makes == "scores"
-                        (Scores.empty() if nothing_to_rank else model(read(number).without_labels())).write(
-                            result, number
-                        )
-                    bar.update(size)
+        def build(result: Path, _: Path) -> float:
+            read = self.reader(dict.fromkeys(self.graph.reads(stage.name), part), part, for_training)
+            fitted.folder()
+            with about(f"stages.{stage.name}"):
+                return self.fill(stage, fitted, part, read, result)
 
         return self.cache.get(key, stage.name, part.name, build)

@@ -9,15 +9,22 @@ import pandas as pd
 from rankstack.core.data import RankingSet
 from rankstack.core.metrics import label_ranks, pooled
 from rankstack.core.scores import Scores
+from rankstack.core.task import Task
+from rankstack.core.templates import Template, plain_text
 from rankstack.fitting import Fitting
 from rankstack.stages.base import default_depth
+from rankstack.stages.mixing import floored_log_probability
 
 RECALL_DEPTHS = (1, 3, 5, 10, 25, 50, 100)
+SLICE = "by "  # opens the name of a column that the task slices by
+WORST, PICKS, SHOWN_CHARACTERS = 12, 3, 600
 
 
 @dataclass(frozen=True)
 class Validation:
-    units: pd.DataFrame  # a row for each unit of the metric: id, group, fold, value, weight and perhaps seen
+    units: pd.DataFrame  # a row for each unit of the metric: id, group, fold, value, weight, and slices
+    other_metrics: list[str]  # more of its columns
+    worst: list[dict[str, Any]]  # queries, with their text
     ranks: pd.Series  # of each label
     losses: pd.Series  # of each label that the stage rescored: its cross-entropy among the rescored items
     depth: int | None  # how many candidates the stage ranks; None for all
@@ -29,6 +36,7 @@ class Validation:
     def figures(self, unseen_share: float | None) -> dict[str, Any]:
         figures: dict[str, Any] = {
             "metric": self.metric,
+            **({"also": {name: pooled(self.units, name) for name in self.other_metrics}} if self.other_metrics else {}),
             "loss": float(self.losses.mean()) if len(self.losses) else None,
             "depth": self.depth,
             "recall": float((self.ranks <= self.depth if self.depth else np.isfinite(self.ranks)).mean()),
@@ -43,17 +51,39 @@ class Validation:
 
 
 def validate(fitting: Fitting, name: str) -> Validation:
-    graph, folds = fitting.graph, fitting.data.folds
-    units, ranks, losses = [], [], []
+    graph, folds, task = fitting.graph, fitting.data.folds, fitting.graph.recipe.plugin
+    units, ranks, losses, worst, others = [], [], [], [], []
     for fold in graph.reported_folds:
         seen = pd.concat(part.data.labels["item"] for part in folds if part.fold != fold).unique()
         for data, scores in fitting.scoring.scores(name, folds[fold]):
-            measured = graph.recipe.plugin.measure(data, scores)
-            units.append(measured.join(_about_queries(data, seen)).assign(fold=fold))
-            ranks.append(label_ranks(data, scores)["rank"])
+            measured, labels = task.measure(data, scores), label_ranks(data, scores)
+            others = list(measured.columns.drop(["value", "weight"]))
+            about = _about_queries(data, seen).join(task.slices(data).add_prefix(SLICE))
+            units.append(measured.join(about).assign(fold=fold))
+            ranks.append(labels["rank"])
             losses.append(_losses(data, scores))
-    depth = graph.stages[name].view(for_training=False).config.depth
-    return Validation(pd.concat(units), pd.concat(ranks), pd.concat(losses), depth or default_depth(folds[0].data))
+            worst += _worst(task, data, scores, labels)
+    depth = graph.stages[name].view(for_training=False).config.depth or default_depth(folds[0].data)
+    worst = sorted(worst, key=lambda query: query["probability"])[:WORST]
+    return Validation(pd.concat(units), others, worst, pd.concat(ranks), pd.concat(losses), depth)
+
+
+def _worst(task: Task[Any], data: RankingSet, scores: Scores, labels: pd.DataFrame) -> list[dict[str, Any]]:
+    """The queries whose best-placed answer got the least probability, in the task's own wording."""
+    best = labels[~labels["query"].duplicated() & (labels["rank"] > 1)]
+    best = best.assign(
+        probability=np.exp(floored_log_probability(scores, best["query"].to_numpy(), best["item"].to_numpy()))
+    )
+    query_wording, item_wording = Template(task.wording["query"], "query"), Template(task.wording["item"], "item")
+    found = []
+    for label in best.nsmallest(WORST, "probability").itertuples():
+        items = [label.item, *scores.pairs["item"].to_numpy()[scores.rows_of(label.query)][:PICKS]]
+        drafts = query_wording.drafts(data, [label.query]) + item_wording.drafts(data, items=items)
+        query, answer, *picks = (plain_text(draft)[:SHOWN_CHARACTERS] for draft in drafts)
+        about = {"id": data.column("query", "id", [label.query])[0], "probability": float(label.probability)}
+        rank = int(label.rank) if np.isfinite(label.rank) else None
+        found.append(about | {"query": query, "answer": answer, "rank": rank, "picks": picks})
+    return found
 
 
 def _losses(data: RankingSet, scores: Scores) -> pd.Series:

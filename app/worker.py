@@ -1,15 +1,17 @@
 """One of the processes that `launching` starts."""
 
+import os
 import sys
 from pathlib import Path
 
 from rankstack import layering
 from rankstack.cache import Cache
+from rankstack.child import die_with
 from rankstack.core.errors import UserError
 from rankstack.core.files import read_json
 from rankstack.fitting import Fitting
 from rankstack.graph import Graph
-from rankstack.launching import COMPLAINT, ORDER
+from rankstack.launching import COMPLAINT, DRIVER, ORDER
 from rankstack.parts import TrainingData
 from rankstack.recipe import Recipe, about
 
@@ -27,4 +29,5 @@ def main(work: Path) -> None:
 
 
 if __name__ == "__main__":
+    die_with(int(os.environ[DRIVER]))
     main(Path(sys.argv[1]))

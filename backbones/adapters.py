@@ -25,7 +25,7 @@ def new_adapter(model: Any, lora: Lora) -> Any:
         r=lora.rank,
         lora_alpha=lora.alpha or 2 * lora.rank,
         lora_dropout=lora.dropout,
-        target_modules=lora.targets or _projections(model),
+        target_modules=lora.targets or projections(model),
     )
     try:
         return peft.get_peft_model(model, config)
@@ -33,7 +33,7 @@ def new_adapter(model: Any, lora: Lora) -> Any:
         raise UserError(f"backbone.lora doesn't suit this model: {error}") from None
 
 
-def _projections(model: Any) -> list[str]:
+def projections(model: Any) -> list[str]:
     """Not peft's "all-linear", which passes over AWQ's and GPTQ's layers."""
     from transformers.pytorch_utils import Conv1D
 

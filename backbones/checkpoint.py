@@ -57,6 +57,7 @@ class Checkpoint:
         from transformers import AutoConfig
 
         architecture = self.load(AutoConfig)
+        architecture._attn_implementation = None  # a config could name a kernel to fetch and run
         if self.config.dropout is not None:
             for name, value in architecture.to_dict().items():
                 if name.endswith(("dropout", "dropout_prob", "pdrop")) and isinstance(value, float):

@@ -21,7 +21,7 @@ class Lora(Settings):
 
 class BackboneConfig(Settings):
     model: Annotated[str, Affects.NOTHING]
-    """A Hugging Face name or a local folder. AWQ and GPTQ checkpoints load as they are."""
+    """A Hugging Face name or a local folder. NF4, AWQ and GPTQ checkpoints load as they are."""
     revision: Annotated[str | None, Affects.NOTHING] = None
     """A branch, tag or commit on the hub. A saved run records the commit."""
     max_tokens: PositiveInt | None = None
@@ -32,8 +32,9 @@ class BackboneConfig(Settings):
     """Train an adapter in place of all weights."""
     quantize: Literal["nf4"] | None = None
     """Load the weights in 4 bits through bitsandbytes. With `lora`, this is QLoRA."""
-    gradient_checkpointing: Annotated[bool, Affects.NOTHING] = False
-    """Recompute activations in the backward pass: a third more time, far less memory."""
+    gradient_checkpointing: Annotated[bool | None, Affects.NOTHING] = None
+    """Recompute activations in the backward pass: a third more time, far less memory. If not set, only where a GPU
+    needs it."""
     engine: Annotated[Literal["transformers", "vllm"], Affects.NOTHING] = "transformers"
     """What scores and generates. vLLM serves causal models only, and never trains."""
     vllm: Annotated[dict[str, Any], Affects.NOTHING] = {}  # noqa: RUF012 - pydantic copies defaults
@@ -53,6 +54,11 @@ class BackboneConfig(Settings):
     def is_local(self) -> bool:
         return Path(self.model).is_dir()
 
+    @property
+    def is_pinned(self) -> bool:
+        """Whether its config is at hand."""
+        return (self.is_local or bool(self.revision)) and bool(model_file(self.model, self.revision, "config.json"))
+
     def fingerprint(self) -> str:
         """Names the weights: a folder's content or a hub commit."""
         return content_digest(Path(self.model)) if self.is_local else f"{self.model}@{self.revision}"
@@ -66,6 +72,8 @@ class BackboneConfig(Settings):
             method = (read_json(config_file).get("quantization_config") or {}).get("quant_method")
             if method in ("awq", "gptq"):
                 require_extra("gptqmodel", "gptq", f"loading {method.upper()} weights")
+            elif method == "bitsandbytes":
+                require_extra("bitsandbytes", "bitsandbytes", "loading NF4 weights")
 
     def pinned(self) -> Self:
         """These settings with an absolute path or an exact commit. Fetches only the model's config."""

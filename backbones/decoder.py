@@ -13,7 +13,7 @@ from rankstack.backbones.checkpoint import Checkpoint, quietly
 from rankstack.backbones.packing import can_pack, pack, tree_mask
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
-from rankstack.backbones.transformer import Transformer
+from rankstack.backbones.transformer import Transformer, within_memory
 from rankstack.core.arrays import Array
 from rankstack.core.errors import UserError
 
@@ -103,8 +103,11 @@ class Decoder(Transformer):
         cap = getattr(self.checkpoint.architecture, "final_logit_softcapping", None)
         return (torch.tanh(logits / cap) * cap if cap else logits).to(self.device)
 
-    @torch.no_grad()
     def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Reply]:
+        return within_memory([self], lambda: self._generate(prompts, sampling))
+
+    @torch.no_grad()
+    def _generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Reply]:
         stops = np.hstack([self.model.generation_config.eos_token_id or [], self.tokenizer.pretrained.eos_token_id])
         random = {"temperature": sampling.temperature, "top_k": 0, "top_p": 1.0} if sampling.temperature else {}
         torch.manual_seed(sampling.seed)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -13,16 +13,19 @@ from rankstack.backbones import unpadded
 from rankstack.backbones.adapters import load_adapter, new_adapter, save_adapter
 from rankstack.backbones.batching import by_length, in_original_order, pad
 from rankstack.backbones.checkpoint import Checkpoint, quietly
+from rankstack.backbones.loading import load_model
+from rankstack.backbones.memory import recomputes
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
 from rankstack.core.arrays import Array, chunks
-from rankstack.core.errors import UserError
-from rankstack.core.progress import progress
+from rankstack.core.errors import UserError, out_of_memory
+from rankstack.core.progress import progress, say
 
 PASS_COST = 32  # one more forward pass costs about as much as padding of the token budget over this
 MOST_PASSES_HELD = 4  # a loss over more tokens than this many budgets always caches gradients
-# The kernels that gptqmodel picks by itself pass no gradient back, and say nothing about it.
-TRAINABLE_KERNELS = {"gptq": "torch", "awq": "torch_awq"}
+FEWEST_BATCH_TOKENS = 64
+
+T = TypeVar("T")
 
 Reader = Callable[[Any, Tensor, Array], Tensor]
 """From the model's output, the attention mask and the sequences' indices: one row for each sequence."""
@@ -46,12 +49,13 @@ class Transformer(Backbone):
         self.device = runtime.torch_device()
         self.batch_tokens = runtime.batch_tokens
         self.cache_gradients = False
+        self.most_of_all: Callable[[int], int] = int  # over the processes, where they have to run in step
         config = checkpoint.config
 
         tunes_all = trainable and not (config.lora or checkpoint.adapter)
         if trainable and checkpoint.quantization and (tunes_all or checkpoint.has_own_weights):
             raise UserError("quantised weights train only with backbone.lora, on top of backbone.model itself.")
-        model, new_names = _load(
+        model, new_names = load_model(
             checkpoint, auto_class, runtime, torch.float32 if tunes_all else runtime.dtype, trainable
         )
         # What the checkpoint lacks starts at random, so it trains in full and is saved beside any adapter.
@@ -66,16 +70,16 @@ class Transformer(Backbone):
         if checkpoint.adapter:
             adapted, self._restored = load_adapter(model, checkpoint.adapter)
             self.untrained -= self._restored.keys()
-            if not trainable and runtime.dtype == torch.float32 and not checkpoint.quantization:
+            if not trainable and runtime.dtype == torch.float32 and not getattr(model, "is_quantized", False):
                 model, adapted = adapted.merge_and_unload(), None  # fewer bits would round the update away
         elif trainable and config.lora:
             adapted = new_adapter(model, config.lora)
         for weight in self._new.values():
             weight.requires_grad_(True)
-        if trainable and config.gradient_checkpointing:
-            if not model.supports_gradient_checkpointing:
-                raise UserError(f"'{config.model}' has no gradient checkpointing. Lower runtime.batch_tokens instead.")
+        if trainable and model.supports_gradient_checkpointing and recomputes(checkpoint, runtime):
             model.gradient_checkpointing_enable({"use_reentrant": False})
+        elif trainable and config.gradient_checkpointing:
+            raise UserError(f"'{config.model}' has no gradient checkpointing. Lower runtime.batch_tokens instead.")
         self._unpadded = model.config.model_type in unpadded.MODELS
         if self._unpadded:
             unpadded.unpad(model)
@@ -129,14 +133,7 @@ class Transformer(Backbone):
         else:
             groups = by_length(lengths, self.batch_tokens, self.batch_tokens // PASS_COST)
         if torch.is_grad_enabled():
-            if not (self.cache_gradients or sum(lengths) > MOST_PASSES_HELD * self.batch_tokens):
-                return groups, list(map(forward, groups))
-            # Gradient caching: keep only each micro-batch's result, and run it again for its backward pass.
-            # Dropout repeats only on the devices of the tensors that are passed in, hence the empty one.
-            here = torch.empty(0, device=self.device)
-            return groups, [
-                recomputed(lambda group, _: forward(group), each, here, use_reentrant=False) for each in groups
-            ]
+            return groups, self._with_gradients(groups, forward, sum(lengths))
         results = []
         with progress("encoding", sum(lengths), "tokens") as bar:
             for group in groups:
@@ -144,36 +141,32 @@ class Transformer(Backbone):
                 bar.update(sum(lengths[index] for index in group))
         return groups, results
 
+    def _with_gradients(self, groups: list[Array], forward: Callable[[Array], Tensor], tokens: int) -> list[Tensor]:
+        caching = self.most_of_all(self.cache_gradients or tokens > MOST_PASSES_HELD * self.batch_tokens)
+        # Dropout repeats only on the devices of the tensors that are passed in, hence the empty one.
+        here = torch.empty(0, device=self.device)
 
-def _load(
-    checkpoint: Checkpoint, auto_class: str, runtime: Runtime, dtype: torch.dtype, trainable: bool
-) -> tuple[Any, set[str]]:
-    import transformers
+        def cached(group: Array) -> Any:
+            """Gradient caching: keep only the result, and run the micro-batch again for its backward pass."""
+            return recomputed(lambda _: forward(group), here, use_reentrant=False, early_stop=False)
 
-    arguments: dict[str, Any] = {}
-    if checkpoint.config.quantize:
-        arguments["quantization_config"] = transformers.BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type=checkpoint.config.quantize,
-            bnb_4bit_use_double_quant=True,
-            bnb_4bit_compute_dtype=runtime.dtype,
-        )
-    if auto_class.endswith("Classification"):
-        arguments["ignore_mismatched_sizes"] = True  # a head with other labels is replaced
-    architecture = checkpoint.architecture
-    if trainable and checkpoint.quantization in TRAINABLE_KERNELS:
-        architecture.quantization_config["backend"] = TRAINABLE_KERNELS[checkpoint.quantization]
-    architecture.use_cache = False  # a cache would let packed sequences see each other
-    model, report = checkpoint.load(
-        getattr(transformers, auto_class),
-        config=architecture,
-        dtype=dtype,
-        device_map={"": runtime.torch_device()},
-        output_loading_info=True,
-        **arguments,
-    )
-    for module in model.modules():
-        # On some CPUs, bitsandbytes repacks a layer for good at its first evaluation, and it can't train after.
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
-    return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+        run = cached if caching else forward
+        results = list(map(run, groups))
+        for _ in range(self.most_of_all(len(groups)) - len(groups)):  # idle passes, to lend its share of the weights
+            results[0] = results[0] + 0 * run(groups[-1][-1:]).sum()
+        return results
+
+
+def within_memory(backbones: Sequence[Transformer], work: Callable[[], T]) -> T:
+    """Do the work again in smaller micro-batches for as long as it runs out of memory."""
+    while True:
+        try:
+            return work()
+        except torch.OutOfMemoryError:
+            pass  # only outside this block does its traceback let go of the tensors
+        if not backbones or backbones[0].batch_tokens < 2 * FEWEST_BATCH_TOKENS or backbones[0].runtime.shards_weights:
+            raise out_of_memory()
+        for backbone in backbones:
+            backbone.batch_tokens //= 2
+        backbones[0].runtime.free_memory()
+        say(f"out of memory: going on with micro-batches of {backbones[0].batch_tokens:,} tokens")

@@ -12,6 +12,7 @@ from torch import Tensor
 from rankstack.backbones.adapters import ADAPTER_CONFIG, write_for_causal_model
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.decoder import Output, Reply, Sampling
+from rankstack.backbones.memory import place
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
 from rankstack.backbones.transformer import Backbone
@@ -40,9 +41,13 @@ class VllmEngine(Backbone):
             "dtype": str(runtime.dtype).removeprefix("torch."),
             "trust_remote_code": config.trust_remote_code,
             "enable_prefix_caching": True,
+            "tensor_parallel_size": place(checkpoint, runtime).cards,
             "max_logprobs": MOST_OPTIONS,
+            "logprobs_mode": "processed_logprobs",  # taken after other tokens are ruled out, so no option is missed
             "generation_config": "vllm",  # the model's own would add penalties that transformers isn't given
         }
+        if runtime.is_before_ampere:
+            arguments["attention_backend"] = "TRITON_ATTN"
         if output == "states":
             pooler = PoolerConfig(pooling_type="LAST", use_activation=False)
             arguments |= {"runner": "pooling", "convert": "embed", "pooler_config": pooler}
@@ -66,8 +71,9 @@ class VllmEngine(Backbone):
     def token_logits(self, sequences: Sequence[Tokens], token_ids: list[int]) -> Tensor:
         from vllm import SamplingParams
 
-        # Asked for by id: the top few, which is all that vLLM gives by default, can miss an option.
-        params = SamplingParams(max_tokens=1, temperature=0, logprob_token_ids=token_ids, detokenize=False)
+        params = SamplingParams(
+            max_tokens=1, temperature=0, allowed_token_ids=token_ids, logprobs=len(token_ids), detokenize=False
+        )
         results = self._llm.generate(_prompts(sequences), params, lora_request=self._adapter, use_tqdm=False)
         tables = [result.outputs[0].logprobs[0] for result in results]
         if any(token not in table for table in tables for token in token_ids):

@@ -23,6 +23,7 @@ from rankstack.core.progress import progress
 from rankstack.core.settings import Settings
 from rankstack.core.templates import Draft, Piece, plain_text
 
+JOURNAL = "replies.sqlite"
 PROMPTS_BETWEEN_SAVES = {"transformers": 32, "vllm": 512}
 NO_REPLY = Reply("", complete=False)
 
@@ -56,7 +57,7 @@ class WriterConfig(Settings):
 class Writer:
     def __init__(self, config: WriterConfig, runtime: Runtime, cache: Path, adapter: Path | None = None) -> None:
         self.config, self.runtime, self.adapter = config, runtime, adapter
-        self.journal = cache / "replies.sqlite"
+        self.journal = cache / JOURNAL
         self.sampling = Sampling(config.max_new_tokens, config.temperature)
         self._author = digest(
             config.author(), adapter and content_digest(adapter), config.max_new_tokens, config.temperature

@@ -1,6 +1,6 @@
 # rankstack run benchmarks/best-reduced.yaml data=NOTEBOOKS output=RUN
 #
-# ai4code/best on MiniLM, sized for two cores. Compare with place-4-reduced.yaml.
+# ai4code/best on MiniLM, sized to train for 45 minutes on two cores, as place-4-reduced.yaml is.
 extends: ai4code/best
 profile: cpu
 runtime: { precision: auto }
@@ -12,22 +12,23 @@ vars:
   all_folds: [0, 1, 2]
 
 stages:
-  pretrain: null
-
   frozen: &short { query: "{markdown:64}", item: "{code:64}" }
+
+  pretrain:
+    <<: *short
+    train: { epochs: 1, batch_size: 64, rate: 3e-5 }
 
   recall:
     <<: *short
-    init_from: null
     learn_temperature: false
-    train: { epochs: 1.5, batch_size: 32, rate: 1e-4, evals: 1 }
+    train: { epochs: 4, batch_size: 32, rate: 1e-4, evals: 0 }
 
   grid:
     width: 48
     layers: 4
-    members: 3
+    members: 8
     vector_dropout: 0.7
-    train: { epochs: 6, batch_size: 24, head_rate: 1.5e-3, weight_decay: 1.0, oversample: 0, evals: 1 }
+    train: { epochs: 8, batch_size: 24, head_rate: 1.5e-3, weight_decay: 1.0, oversample: 0, evals: 0 }
 
   context:
     backbone: { max_tokens: 512, gradient_checkpointing: false }
@@ -37,7 +38,7 @@ stages:
     items: 20
     pointer_weight: 1.0
     position: pointer
-    train: { epochs: 1, batch_size: 48, rate: 1e-4, evals: 0 }
+    train: { epochs: 5, batch_size: 48, rate: 5e-5, evals: 0 }
 
   fusion:
     lightgbm: { rounds: 100 }

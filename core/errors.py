@@ -17,6 +17,10 @@ def unknown(what: str, name: str, valid: Iterable[str]) -> UserError:
     return UserError(f"unknown {what} '{name}'. Choose from: {', '.join(choices) or '(none)'}.")
 
 
+def out_of_memory() -> UserError:
+    return UserError("the GPU ran out of memory. `rankstack plan` says which settings would make this stage fit.")
+
+
 def require_extra(module: str, extra: str, purpose: str) -> None:
     if find_spec(module) is None:
         raise UserError(f"{purpose} needs {module}. Install rankstack with its [{extra}] extra.")

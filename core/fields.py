@@ -1,5 +1,6 @@
 """`Field`: text that a stage wrote for each query or item, for later templates to read."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
@@ -15,6 +16,11 @@ from rankstack.core.scores import shard_file
 class Field:
     side: Side
     texts: pd.Series  # indexed by key
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        texts = pd.concat(part.texts for part in parts)
+        return cls(parts[0].side, texts[~texts.index.duplicated()].sort_index())
 
     def added_to(self, data: RankingSet, name: str) -> RankingSet:
         table = data.table(self.side).assign(**{name: self.texts})

@@ -24,6 +24,17 @@ def average_precision(data: RankingSet, scores: Scores, depth: int) -> pd.Series
     return precision.where(labels["rank"] <= depth, 0).groupby(labels["query"]).mean()
 
 
-def pooled(measured: pd.DataFrame) -> float:
+def ndcg(data: RankingSet, scores: Scores, depth: int) -> pd.Series:
+    """With the relevance itself as the gain, as in trec_eval."""
+    labels = label_ranks(data, scores)
+    ideal = labels.groupby("query")["relevance"].rank(method="first", ascending=False)
+    found, best = (
+        (labels["relevance"] / np.log2(1 + ranks)).where(ranks <= depth, 0).groupby(labels["query"]).sum()
+        for ranks in (labels["rank"], ideal)
+    )
+    return found / best
+
+
+def pooled(measured: pd.DataFrame, column: str = "value") -> float:
     """A task's metric from the rows that `Task.measure` gave."""
-    return float(np.average(measured["value"], weights=measured["weight"]))
+    return float(np.average(measured[column], weights=measured["weight"]))

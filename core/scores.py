@@ -116,6 +116,11 @@ class Scores:
         pairs = self.pairs[self.pairs["query"].isin(queries)].reset_index(drop=True)
         return replace(self, pairs=pairs, outputs=self.outputs[self.outputs.index.isin(queries)])
 
+    def passed_on(self) -> Self:
+        """As a reranker gives them when it has rescored nothing."""
+        pairs = self.pairs[list(PAIR_TYPES)].assign(rescored=False)
+        return type(self)(pairs, self.outputs.filter(["rest", "position"]))
+
     def tables(self) -> dict[str, pd.DataFrame]:
         return {name: table for name in self.__dataclass_fields__ if (table := getattr(self, name)) is not None}
 

@@ -5,10 +5,22 @@ from enum import IntEnum
 from pathlib import Path
 from typing import Annotated, Any, TypeVar, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+import pandas as pd
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from rankstack.core.errors import UserError, unknown
 
+
+def _seconds(value: object) -> object:
+    if not isinstance(value, str) or value.replace(".", "", 1).isdigit():
+        return value
+    try:
+        return pd.Timedelta(value.replace("d", "D") if value[-1:] == "d" else value).total_seconds()
+    except ValueError:
+        raise ValueError(f"expected a time such as 9h, 8h30min, 90s or 30d, not {value!r}.") from None
+
+
+Duration = Annotated[float, BeforeValidator(_seconds), Field(ge=0)]
 Share = Annotated[float, Field(ge=0, le=1)]
 Location = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 

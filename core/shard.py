@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from rankstack.core.data import RankingSet
+from rankstack.core.fields import Field
 from rankstack.core.scores import Scores
 
 
@@ -15,6 +16,13 @@ class Shard:
     data: RankingSet
     inputs: Mapping[str, Scores] = field(default_factory=dict)
     fold: int | None = None  # set where the rows all come from one fold of the training set
+
+    @classmethod
+    def of(cls, data: RankingSet, results: Mapping[str, Scores | Field], fold: int | None = None) -> Self:
+        """From what earlier stages made of this data. Their text joins it under their names."""
+        for name, result in results.items():
+            data = result.added_to(data, name) if isinstance(result, Field) else data
+        return cls(data, {name: result for name, result in results.items() if isinstance(result, Scores)}, fold)
 
     @classmethod
     def concat(cls, shards: Sequence[Self]) -> Self:

@@ -61,7 +61,11 @@ def read_table(path: Path, columns: Sequence[str], optional: Sequence[str] = ())
         found = _read_json_lines(path)
     else:
         found = _read_csv(path, columns)
+    return table_of(found, path, columns, optional)
 
+
+def table_of(found: pd.DataFrame, path: Path, columns: Sequence[str], optional: Sequence[str] = ()) -> Table:
+    """The same for rows that are in memory. `path` names them in messages."""
     header = [_plain(name) for name in found.columns]
     selected = {}
     for name in (*columns, *optional):

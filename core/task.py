@@ -6,7 +6,7 @@ from typing import ClassVar, Generic
 
 import pandas as pd
 
-from rankstack.core.data import RankingSet
+from rankstack.core.data import BOOKKEEPING, RankingSet
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Settings, SettingsT
 
@@ -26,6 +26,12 @@ class Task(ABC, Generic[SettingsT]):
 
     submission_name: ClassVar[str] = "submission.csv"
 
+    competition: ClassVar[str | None] = None
+    """Its slug on Kaggle, for an exported notebook to attach."""
+
+    hidden_queries: ClassVar[int] = 1000
+    """About how many queries the hidden test has, for that notebook to rehearse."""
+
     def __init__(self, config: SettingsT) -> None:
         self.config = config
 
@@ -44,12 +50,24 @@ class Task(ABC, Generic[SettingsT]):
     def measure(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
         """A `value` and a `weight` for each unit that the metric counts; their weighted mean is the metric.
 
-        The index is a query key: the query's own, or any one of its pool's where the unit is a pool.
+        The index is a query key: the query's own, or any one of its pool's where the unit is a pool. Any
+        other column is a further metric, and is reported beside the first.
         """
 
     @abstractmethod
     def decode(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
         """The submission's rows for one shard. Rows of all shards are then sorted by their index."""
+
+    def slices(self, data: RankingSet) -> pd.DataFrame:
+        """Columns of categories, indexed as the queries are, by which a report breaks the metric down."""
+        return data.queries[[]]
+
+    def from_tables(self, queries: pd.DataFrame, items: pd.DataFrame) -> RankingSet:
+        """A set from rows that a user passes in Python, which may lack ids. Each query keeps its `row` number."""
+        queries, items = (table.assign(id=table.get("id", table.index)) for table in (queries, items))
+        text = queries.select_dtypes(exclude=["number", "bool"]).columns.difference(BOOKKEEPING)
+        cleaned = {name: self.clean(queries[name].fillna("").astype(str).str.normalize("NFC")) for name in text}
+        return RankingSet.build(queries.assign(**cleaned, row=queries.index), items)
 
     def check_output(self, source: Path, name: str) -> None:
         """Refuse, before any scoring, a file name that `write` couldn't serve."""

@@ -6,13 +6,15 @@ from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
 
 from rankstack import registry
+from rankstack.comparing.study import StudyConfig
 from rankstack.core.settings import nested_schema
+from rankstack.predicting import PredictConfig
 from rankstack.recipe import Recipe
 from rankstack.stages.base import RecallConfig, RerankConfig, StageConfig
 
 OPENING = """# Settings
 
-Every key that a recipe takes, generated from the code by `make docs`. [Recipes](recipes.md) and
+Every key that a recipe, `predict` or a study takes, generated from the code by `make docs`. [Recipes](recipes.md) and
 [Stages](stages.md) explain how they work together.
 """
 NAMES = {bool: "true or false", int: "integer", float: "number", str: "text", Path: "path"}
@@ -46,7 +48,7 @@ def default(name, field):
         return "the task's" if name in ("query", "item", "instruction") else "required"
     if field.default_factory or field.default in (None, {}):
         return ""
-    return "its defaults" if nested_schema(type(field.default)) else f"`{json.dumps(field.default)}`"
+    return "its defaults" if nested_schema(type(field.default)) else f"`{json.dumps(field.default, default=str)}`"
 
 
 def section(heading, schema, pending):
@@ -69,6 +71,8 @@ def section(heading, schema, pending):
 def main():
     pending = []
     print(OPENING, section("## Recipe", Recipe, pending), sep="")
+    print(section("## Predict", PredictConfig, pending))
+    print(section("## Study", StudyConfig, pending))
     for name in sorted(registry.names("tasks")):
         print(section(f"## Task {name}", registry.task_class(name).Config, pending))
     for name, schema in SHARED.items():

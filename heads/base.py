@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from rankstack.backbones.adapters import average_checkpoints
 from rankstack.backbones.config import BackboneConfig
 from rankstack.backbones.runtime import Runtime
+from rankstack.backbones.tokenizer import Tokens
 from rankstack.backbones.transformer import Backbone, Transformer
 from rankstack.core.arrays import Array
 from rankstack.core.data import RankingSet, Side
@@ -31,6 +32,10 @@ Loss = Callable[[], Tensor]
 """One forward pass, not yet run. A step's gradient is the sum over its losses."""
 
 
+class AllOutOfMemoryError(torch.OutOfMemoryError):
+    """One that every process knows of."""
+
+
 class Process(NamedTuple):
     """One of the processes that train together. Each sees the whole batch and computes its share."""
 
@@ -39,6 +44,24 @@ class Process(NamedTuple):
 
     def share(self, work: Sequence[T]) -> Sequence[T]:
         return work[self.rank :: self.total]
+
+    def keep_together(self, device: torch.device, out_of_memory: bool = False) -> None:
+        """Raise on every process if any ran out of memory. It comes before each exchange, so none is left waiting."""
+        if self.total > 1:
+            failed = torch.tensor(int(out_of_memory), device=device)
+            torch.distributed.all_reduce(failed)
+            out_of_memory = bool(failed)
+        if out_of_memory:
+            raise AllOutOfMemoryError
+
+    def gather(self, share: Tensor) -> Tensor:
+        """All processes' equal shares of some rows, joined again, for a loss that each computes in full."""
+        shares = [torch.empty_like(share) for _ in range(self.total)]
+        self.keep_together(share.device)
+        torch.distributed.all_gather(shares, share.detach().contiguous())
+        # Gradients are averaged, and only this process can pass on the gradient of its share.
+        shares[self.rank] = shares[self.rank] + self.total * (share - share.detach())
+        return torch.stack(shares, 1).flatten(0, 1)
 
 
 class Trainable(nn.Module, ABC, Generic[BatchT]):
@@ -49,8 +72,8 @@ class Trainable(nn.Module, ABC, Generic[BatchT]):
         This runs on another thread, a step ahead, so work on the device belongs inside the losses.
         """
 
-    def forward(self, loss: Loss) -> Tensor:
-        return loss()  # through forward, so that the wrappers for distributed training see it
+    def forward(self, work: Callable[[], T]) -> T:
+        return work()  # through forward, so that the wrappers for distributed training see it
 
     @abstractmethod
     def save(self, folder: Path) -> None: ...
@@ -135,6 +158,10 @@ class Head(Trainable[Batch], Generic[SettingsT]):
     def wants_siblings(self, data: RankingSet) -> bool:
         """Whether sibling queries belong in one batch, because they share work or see each other."""
         return True
+
+    def prompts(self, data: RankingSet, slates: Sequence[Slate]) -> list[Tokens]:
+        """What its language model reads to score these slates, for a quantiser to calibrate on."""
+        return []
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.tensor(np.asarray(values), dtype=dtype, device=self.device)

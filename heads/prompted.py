@@ -53,6 +53,9 @@ class PromptedReranker(Reranker[ConfigT]):
     def cost(self, sequences: list[Tokens]) -> int:
         return sum(len(each.ids) for each in sequences)
 
+    def prompts(self, data: RankingSet, slates: Sequence[Slate]) -> list[Tokens]:
+        return [each[row % len(each)] for row, each in enumerate(self.sequences(data, slates, training=False))]
+
     def losses(self, batch: Batch, process: Process) -> list[Loss]:
         # Whole slates go to a process, in runs that keep siblings together.
         rows = np.array_split(np.arange(len(batch.slates)), process.total)[process.rank]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
@@ -97,6 +97,10 @@ class TwoTower(Retriever[TwoTowerConfig]):
 
         return [loss]
 
+    def prompts(self, data: RankingSet, slates: Sequence[Slate]) -> list[Tokens]:
+        queries, items = np.array([[slate.query, slate.items[0]] for slate in slates]).T
+        return self._distinct(data, "query", queries)[0] + self._distinct(data, "item", items)[0]
+
     def save(self, folder: Path) -> None:
         self.embedder.save(folder)
         if self.config.learn_temperature:
@@ -127,13 +131,6 @@ class TwoTower(Retriever[TwoTowerConfig]):
             vectors = self.embedder(sequences, side)
         else:
             padded = sequences + sequences[:1] * (-len(sequences) % process.total)
-            vectors = torch.stack(_all_gather(self.embedder(process.share(padded), side)), 1).flatten(0, 1)
+            vectors = process.gather(self.embedder(process.share(padded), side))
         picked: Tensor = vectors.index_select(0, self.tensor(copies, torch.long))
         return picked
-
-
-def _all_gather(tensor: Tensor) -> Any:
-    # Its backward pass sums over processes, which DDP's averaging then cancels exactly.
-    from torch.distributed.nn.functional import all_gather
-
-    return all_gather(tensor)

@@ -12,7 +12,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.config import BackboneConfig
 from rankstack.backbones.runtime import Runtime
-from rankstack.backbones.tokenizer import Tokenizer
+from rankstack.backbones.tokenizer import Tokenizer, Tokens
 from rankstack.core.data import RankingSet, Side
 from rankstack.core.fields import Field
 from rankstack.core.scores import Scores
@@ -91,6 +91,7 @@ class Job:
     seed: int
     runtime: Runtime
     work: Path  # outlives a crash, for checkpoints
+    probe: Callable[[float], None] | None = None  # if set: take a few steps only, and tell it what all would take
 
     def rows(self) -> Shard:
         return Shard.concat(list(self.shards()))
@@ -103,8 +104,21 @@ class Model(ABC):
     @abstractmethod
     def __call__(self, shard: Shard) -> Scores | Field: ...
 
+    def prompts(self, shard: Shard) -> list[Tokens]:
+        """Inputs of its language model, for a quantiser to calibrate on."""
+        return []
+
+    def save_catalogue_work(self, data: RankingSet, folder: Path) -> None:  # noqa: B027 - few models need it
+        """Add to its folder what it would otherwise compute again for every set that has this catalogue."""
+
     def close(self) -> None:  # noqa: B027 - only models with a backbone need it
         """Free its memory for the next stage."""
+
+
+def join_results(results: Sequence[Any]) -> Scores | Field:
+    """One result from a model's results for different queries."""
+    joined: Scores | Field = type(results[0]).concat(results)
+    return joined
 
 
 ConfigT = TypeVar("ConfigT", bound=StageConfig)
@@ -173,6 +187,25 @@ class Stage(ABC, Generic[ConfigT]):
     def overrules_validation(self) -> bool:
         """Whether the user has told it something about the test set that validation can't confirm."""
         return False
+
+    @property
+    def reranks(self) -> bool:
+        return isinstance(self.config, RerankConfig)
+
+    @property
+    def can_skip(self) -> bool:
+        """Whether later stages can do without its work on queries that there was no time for."""
+        return self.reranks
+
+    def checkpoint(self, folder: Path) -> Checkpoint | None:
+        """The backbone of the model that it saved in `folder`."""
+        return Checkpoint(self.backbone, folder) if self.backbone else None
+
+    def check_offline(self) -> None:
+        """Refuse to be exported, if scoring new queries takes more than its saved model."""
+
+    def check_online(self) -> None:
+        """Refuse to rank queries as they come, if it needs a whole set at once."""
 
     def templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
         """Each template, with the sides whose fields it may read."""

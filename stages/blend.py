@@ -84,6 +84,13 @@ class Blend(Stage[BlendConfig]):
         if self.config.unseen and not data.shared:
             raise UserError("the unseen prior needs a catalogue that all queries share.")
 
+    def check_online(self) -> None:
+        if self.config.unseen and self.config.unseen.share is not None:
+            raise UserError(
+                "unseen.share holds over a whole test set, and means nothing for a few queries. "
+                f"Pass stages.{self.name}.unseen.share=null and stages.{self.name}.unseen.scale=NUMBER."
+            )
+
     def fit(self, job: Job, folder: Path) -> None:
         if self.config.unseen:
             data = job.rows().data

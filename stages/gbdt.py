@@ -115,7 +115,7 @@ class Fusion(Model):
         earlier = shard.inputs[self.config.inputs[0]]
         features, keys = _describe(self.config, shard)
         if keys.empty:
-            return merge(earlier)
+            return earlier.passed_on()
         matrix = features.reindex(columns=self.names).to_numpy(np.float32)
         # A training row is scored by the model that left its group out; any other row by all of them.
         groups = pd.Series(shard.data.column("query", "group", keys["query"]))

@@ -57,6 +57,9 @@ class Import(Stage[ImportConfig]):
         problem = "is not this query's fold here, so its score may have seen its label. Score on folds.csv's folds."
         table.refuse(ours.notna() & (table.numbers("fold") != ours), "fold", problem)
 
+    def check_offline(self) -> None:
+        raise UserError("imported scores cover only the test queries that they were made for. Submit another stage.")
+
     def load(self, folder: Path, runtime: Runtime) -> Model:
         return Imported(self.config)
 

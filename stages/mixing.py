@@ -29,7 +29,9 @@ class Union:
         return np.stack([np.r_[column, missing][rows] for column, rows in zip(columns, self.rows.T, strict=True)], 1)
 
     def column(self, name: str, missing: float) -> Array:
-        return self.gather([each.pairs[name].to_numpy(float) for each in self.rankings], missing)
+        return self.gather(
+            [each.pairs.reindex(columns=[name])[name].to_numpy(float) for each in self.rankings], missing
+        )
 
 
 def mix(rankings: Sequence[Scores], weights: Array, method: Method) -> Scores:

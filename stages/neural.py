@@ -7,33 +7,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
-import numpy as np
-import pandas as pd
 import torch
 from pydantic import create_model
 
 from rankstack.backbones.runtime import Runtime
-from rankstack.core.arrays import Runs, chunks
 from rankstack.core.data import Side
 from rankstack.core.errors import UserError
 from rankstack.core.files import write_json
 from rankstack.core.metrics import pooled
-from rankstack.core.progress import progress
-from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects
 from rankstack.core.shard import Shard
 from rankstack.core.templates import Template
 from rankstack.heads.base import Head, HeadConfig, Reranker, Retriever, Setup, Trainable
+from rankstack.stages.applied import Recall, Rerank
 from rankstack.stages.base import Job, Model, RecallConfig, RerankConfig, Stage, StageConfig
-from rankstack.stages.search import PerCatalogue, search_vectors
-from rankstack.stages.shortlist import merge, shortlist, slates_of
 from rankstack.trainers.folds import first_groups
 from rankstack.trainers.loop import Course, Trainer
 from rankstack.trainers.negatives import Negatives, Sampler, Teacher
 from rankstack.trainers.schedule import Schedule
 
 MINED_NEGATIVES = 3  # a retriever's default, where it has a stage to mine
-PAIRS_AT_ONCE = 16_384
+PROBED_STEPS = 4
 HISTORY = "history.json"
 
 
@@ -64,9 +58,12 @@ NeuralT = TypeVar("NeuralT", bound=NeuralConfig)
 
 
 def train_and_save(model: Trainable[Any], course: Course[Any], schedule: Schedule, job: Job, folder: Path) -> None:
-    trainer = Trainer(model, course, schedule, job.runtime, job.work)
+    timed = replace(course, steps=(course.steps * PROBED_STEPS)[:PROBED_STEPS], evaluate=None)
+    trainer = Trainer(model, timed if job.probe else course, schedule, job.runtime, job.work)
     history = trainer.train()
-    if trainer.accelerator.is_local_main_process:
+    if job.probe:  # the first step warms up
+        job.probe(sum(trainer.seconds[1:]) / sum(map(len, timed.steps[1:])) * sum(map(len, course.steps)))
+    if trainer.team.is_first:
         model.save(folder)
         write_json(folder / HISTORY, history)
     model.close()
@@ -133,12 +130,12 @@ class NeuralStage(Stage[NeuralT]):
         train_and_save(head, course, train, job, folder)
 
     def load(self, folder: Path, runtime: Runtime) -> Model:
-        return self.model(self.head(self.config, Setup(runtime, folder)).eval())
+        return self.model(self.head(self.config, Setup(runtime, folder)).eval(), folder)
 
     def average(self, folders: Sequence[Path], target: Path) -> None:
         self.head.average(folders, target)
 
-    def model(self, head: Any) -> "Recall | Rerank":
+    def model(self, head: Any, folder: Path | None = None) -> Recall | Rerank:
         raise NotImplementedError
 
     def _sampler(self, head: Head[Any], rows: Shard, train: Training) -> Sampler:
@@ -162,35 +159,9 @@ class NeuralStage(Stage[NeuralT]):
         return rows, validation and validation.select(validation.data.sample(train.eval_queries))
 
 
-class HeadModel(Model):
-    head: Any
-
-    def close(self) -> None:
-        self.head.close()
-
-
-class Recall(HeadModel):
-    def __init__(self, head: Retriever[Any], config: RetrieverConfig) -> None:
-        self.head, self.config = head, config
-        self.item_vectors = PerCatalogue(lambda data: head.embed(data, "item"))
-
-    @torch.no_grad()
-    def __call__(self, shard: Shard) -> Scores:
-        data = shard.data
-        queries, items = self.head.embed(data, "query"), self.item_vectors(data)
-        scores = search_vectors(data, queries, items, float(self.head.temperature()), self.config.listed(data))
-        if not self.config.keep_vectors:
-            return scores
-        return replace(
-            scores,
-            query_vectors=pd.DataFrame(queries.cpu().numpy(), data.queries.index),
-            item_vectors=pd.DataFrame(items.cpu().numpy(), data.items.index),
-        )
-
-
 class RetrieverStage(NeuralStage[RetrieverConfig]):
-    def model(self, head: Retriever[Any]) -> Recall:
-        return Recall(head, self.config)
+    def model(self, head: Retriever[Any], folder: Path | None = None) -> Recall:
+        return Recall(head, self.config, self.config.keep_vectors, folder)
 
     def _sampler(self, head: Head[Any], rows: Shard, train: Training) -> Sampler:
         default = MINED_NEGATIVES if train.negatives.stage else head.default_negatives(rows.data)
@@ -198,38 +169,13 @@ class RetrieverStage(NeuralStage[RetrieverConfig]):
         return Sampler(rows, train.negatives, count, train.teacher)
 
 
-class Rerank(HeadModel):
-    def __init__(self, head: Reranker[Any], config: RerankerConfig) -> None:
-        self.head, self.config = head, config
-
-    @torch.no_grad()
-    def __call__(self, shard: Shard) -> Scores:
-        earlier = shard.inputs[self.config.input]
-        chosen = shortlist(earlier, self.config)
-        slates = slates_of(earlier.pairs[chosen])
-        if not slates:
-            return merge(earlier)
-        families = Runs(shard.data.column("query", "siblings", [slate.query for slate in slates]))
-        bounds = np.r_[families.starts, len(slates)]
-        verdicts = []
-        with progress("reranking", len(slates), "queries") as bar:
-            for cut in chunks(families.sum(np.array([len(slate.items) for slate in slates])), PAIRS_AT_ONCE):
-                verdicts.append(self.head.rescore(shard, slates[bounds[cut.start] : bounds[cut.stop]]))
-                bar.update(bounds[cut.stop] - bounds[cut.start])
-        pairs, outputs = zip(*verdicts, strict=True)
-        rescored = pd.concat(pairs)
-        # A head that shows siblings each other's items scores more pairs than it was asked to.
-        asked = np.r_[chosen, False][earlier.find(rescored["query"], rescored["item"])]
-        return merge(earlier, rescored[asked], None if outputs[0] is None else pd.concat(outputs))
-
-
 class RerankerStage(NeuralStage[RerankerConfig]):
     @property
     def inputs(self) -> list[str]:
         return list(dict.fromkeys([self.config.input, *self.config.stages_read(), *self.vector_inputs]))
 
-    def model(self, head: Reranker[Any]) -> Rerank:
-        return Rerank(head, self.config)
+    def model(self, head: Reranker[Any], folder: Path | None = None) -> Rerank:
+        return Rerank(head, self.config, self.config.input)
 
     def _trimmed(self, shard: Shard) -> Shard:
         train, name = self.config.train, self.config.input

@@ -11,9 +11,11 @@ from pydantic import model_validator
 
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.runtime import Runtime
+from rankstack.backbones.tokenizer import Tokenizer, Tokens
 from rankstack.backbones.writer import Writer, WriterConfig
 from rankstack.core.arrays import Array
 from rankstack.core.data import RankingSet, Side
+from rankstack.core.errors import UserError
 from rankstack.core.fields import Field
 from rankstack.core.files import digest, read_json, write_json
 from rankstack.core.shard import Shard
@@ -60,7 +62,19 @@ class Reason(Stage[ReasonConfig]):
 
     def check_environment(self) -> None:
         super().check_environment()
-        self.config.check_environment()
+        if self.config.api:
+            self.config.api.key()
+
+    @property
+    def can_skip(self) -> bool:
+        return self.config.side == "query"
+
+    def checkpoint(self, folder: Path) -> Checkpoint | None:
+        return super().checkpoint(folder / TUNED)
+
+    def check_offline(self) -> None:
+        if self.config.api and self.config.side == "query":
+            raise UserError("it calls a server for each query. Tune a local model on its text, with target and train.")
 
     def fit(self, job: Job, folder: Path) -> None:
         if self.config.train:
@@ -98,11 +112,17 @@ class Reason(Stage[ReasonConfig]):
 class Reasoning(Model):
     def __init__(self, stage: Reason, folder: Path, runtime: Runtime) -> None:
         self.stage = stage
-        self.writer = Writer(stage.config, runtime, stage.cache, folder / TUNED if stage.config.train else None)
+        self.writer = Writer(stage.config, runtime, stage.cache, folder / TUNED if (folder / TUNED).is_dir() else None)
         self.known: dict[str, str] = read_json(folder / CATALOGUE) if (folder / CATALOGUE).is_file() else {}
 
     def close(self) -> None:
         self.writer.close()
+
+    def prompts(self, shard: Shard) -> list[Tokens]:
+        config, data = self.stage.config, shard.data
+        assert config.backbone
+        keys = data.table(config.side).index.to_numpy()[: len(data.queries)]
+        return Tokenizer(Checkpoint(config.backbone)).chat(self.stage.drafts(config.prompt, data, keys))
 
     def __call__(self, shard: Shard) -> Field:
         config = self.stage.config

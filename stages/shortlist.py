@@ -26,7 +26,7 @@ def merge(earlier: Scores, rescored: pd.DataFrame | None = None, outputs: pd.Dat
 
     The other items keep their order, score and probability, and an untouched query keeps its position.
     """
-    pairs = earlier.pairs[list(PAIR_TYPES)].assign(rescored=False)
+    pairs = earlier.passed_on().pairs
     order = np.arange(len(pairs))
     if rescored is not None and len(rescored):
         rescored = rescored.set_axis(earlier.find(rescored["query"], rescored["item"])).sort_index()

@@ -9,6 +9,7 @@ import zipfile
 import pandas as pd
 import pytest
 
+from rankstack import registry
 from rankstack.core.files import files_under
 
 PACKAGES = ("app", "backbones", "configs", "core", "heads", "stages", "tasks", "trainers")
@@ -45,7 +46,9 @@ def test_the_wheel_holds_every_source_config_and_sample_file_under_one_name(sour
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("task", "rows", "floor"), [("eedi", 60, 0.2), ("ai4code", 6, 0.5)])
+@pytest.mark.parametrize(
+    ("task", "rows", "floor"), [("eedi", 60, 0.2), ("ai4code", 6, 0.5), ("retrieval", 12 * 36 - 1, 0.5)]
+)
 def test_a_demo_runs_from_the_wheel_with_real_models(wheel, tmp_path, task, rows, floor):
     wheel.extractall("site")
     script = f"import rankstack; print(rankstack.__file__, rankstack.run('{task}/demo').metric)"
@@ -56,7 +59,7 @@ def test_a_demo_runs_from_the_wheel_with_real_models(wheel, tmp_path, task, rows
     location, metric = result.stdout.split()
     assert location.startswith(str(tmp_path))
     assert float(metric) > floor
-    assert len(pd.read_csv(f"runs/{task}-demo/submission.csv")) == rows
+    assert len(pd.read_csv(tmp_path / "runs" / f"{task}-demo" / registry.task_class(task).submission_name)) == rows
 
 
 def test_no_shared_layer_names_a_task(source):

@@ -1,5 +1,10 @@
 # profile=kaggle-t4
+#
+# Kaggle's two T4s: a copy of a model on each if it fits one, else split across both, else in 4 bits.
 runtime:
   device: cuda
   precision: fp16 # a T4 has no bf16
   batch_tokens: 4096
+  processes: 2
+  gpu_memory: 14.5
+  quantize_to_fit: true

@@ -14,7 +14,7 @@ from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects, Settings
 from rankstack.core.task import Task
 from rankstack.tasks.ai4code import competition, jupyter
-from rankstack.tasks.ai4code.notebook import END, to_ranking_set
+from rankstack.tasks.ai4code.notebook import END, Notebook, to_ranking_set
 
 
 class AI4CodeConfig(Settings):
@@ -30,6 +30,8 @@ class AI4Code(Task[AI4CodeConfig]):
     Config = AI4CodeConfig
     metric = "Kendall tau"
     sample = Path(__file__).parent / "sample"
+    competition = "AI4Code"
+    hidden_queries = 320_000  # of 20,000 notebooks
     wording: ClassVar[dict[str, str]] = {
         "query": "{markdown:64}",
         "item": "{code:64}",
@@ -76,6 +78,40 @@ class AI4Code(Task[AI4CodeConfig]):
             orders.append(" ".join(cells[_merged(_code_positions(gaps), guessed[queries])]))
         notebooks = data.items["pool_id"].to_numpy()[ends]
         return pd.DataFrame({"id": notebooks, "cell_order": orders}, index=notebooks)
+
+    def slices(self, data: RankingSet) -> pd.DataFrame:
+        cells = data.queries["query_count"] + data.queries["item_count"] - 1
+        names = ["1 to 25", "26 to 50", "51 to 100", "over 100"]
+        return pd.cut(cells, [0, 25, 50, 100, np.inf], labels=names).to_frame("cells in the notebook")
+
+    def from_tables(self, queries: pd.DataFrame, items: pd.DataFrame) -> RankingSet:
+        """`markdown` cells, and `code` cells in their order. A `pool` column tells several notebooks apart."""
+        if "markdown" not in queries or "code" not in items or ("pool" in queries) != ("pool" in items):
+            raise UserError(
+                "give the queries a markdown column and the items a code column, and both or neither a pool."
+            )
+        tables = [
+            pd.DataFrame({"id": rows.get("id", rows.index), "pool": rows.get("pool", ""), "text": rows[text]})
+            for rows, text in ((queries, "markdown"), (items, "code"))
+        ]
+        markdown, code = (table.fillna("").astype(str) for table in tables)
+        if markdown["id"].duplicated().any() or code["id"].duplicated().any() or (code["id"] == END).any():
+            raise UserError("each cell needs an id of its own.")
+        notebooks = [
+            Notebook(
+                name,
+                dict(code.loc[code["pool"] == name, ["id", "text"]].to_numpy()),
+                dict(cells[["id", "text"]].to_numpy()),
+            )
+            for name, cells in markdown.groupby("pool")
+        ]
+        data = to_ranking_set(notebooks, self.config.end_text)
+        rows = pd.Index(markdown["id"]).get_indexer(data.queries["cell"])
+        return replace(
+            data,
+            queries=data.queries.assign(id=data.queries["cell"], row=rows),
+            items=data.items.assign(id=data.items["cell"]).drop(columns="cell"),
+        )
 
     def check_output(self, source: Path, name: str) -> None:
         if name.endswith(jupyter.SUFFIX) and not source.is_file():

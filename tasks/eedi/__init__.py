@@ -9,7 +9,7 @@ from rankstack.core.data import RankingSet
 from rankstack.core.metrics import average_precision
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Settings
-from rankstack.core.tables import Table, read_table
+from rankstack.core.tables import Table, read_table, table_of
 from rankstack.core.task import Task
 from rankstack.tasks.eedi.latex import trim_latex
 
@@ -33,6 +33,8 @@ class Eedi(Task[EediConfig]):
     Config = EediConfig
     metric = f"MAP@{DEPTH}"
     sample = Path(__file__).parent / "sample"
+    competition = "eedi-mining-misconceptions-in-mathematics"
+    hidden_queries = 3000
     wording: ClassVar[dict[str, str]] = {
         "query": "{subject:24}. {construct:48}.\n{question:160}\nCorrect: {correct:40}\nWrong: {answer:40}",
         "item": "{misconception:64}",
@@ -69,6 +71,18 @@ class Eedi(Task[EediConfig]):
             {"QuestionId_Answer": ids, "MisconceptionId": [" ".join(items[rows]) for rows in top.runs.slices()]},
             index=[name.zfill(24) for name in ids],  # so that 9_A sorts before 10_A
         )
+
+    def slices(self, data: RankingSet) -> pd.DataFrame:
+        return data.queries[["subject"]]
+
+    def from_tables(self, queries: pd.DataFrame, items: pd.DataFrame) -> RankingSet:
+        """Also takes rows as in test.csv, each of which gives three queries."""
+        if "QuestionText" not in queries:
+            return super().from_tables(queries, items)
+        answers = self._wrong_answers(table_of(queries, Path("the queries"), QUESTION_COLUMNS)).sort_index(
+            kind="stable"
+        )
+        return RankingSet.build(answers.assign(row=range(len(answers))), items.assign(id=items.get("id", items.index)))
 
     def clean(self, text: pd.Series) -> pd.Series:
         return text.map(trim_latex if self.config.trim_latex else str.strip).astype(str)

@@ -51,7 +51,7 @@ def test_profile_parent_recipe_and_overrides_apply_in_that_order(tmp_path):
     ],
 )
 def test_mistakes_are_refused_before_any_weights_load(override, message, tiny, monkeypatch):
-    monkeypatch.delattr("rankstack.backbones.transformer._load")
+    monkeypatch.delattr("rankstack.backbones.transformer.load_model")
     for command in (rankstack.plan, rankstack.run):
         with pytest.raises(UserError, match=message):
             command("eedi/demo", f"vars.encoder={tiny['bert']}", f"vars.cross_encoder={tiny['mpnet']}", override)

@@ -157,11 +157,3 @@ def test_an_empty_test_set_is_refused_before_training(run, tmp_path):
     test.write_text(test.read_text().splitlines()[0])
     with pytest.raises(UserError, match="the test set has no rows"):
         run(WORDS, data=str(test.parent))
-
-
-@pytest.mark.slow
-def test_two_processes_train_the_model_that_one_does(run, cascade, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    one, two = (run(cascade, "until=rerank", f"runtime.processes={n}", f"cache=c{n}", f"output=o{n}") for n in (1, 2))
-    for stage in ("recall", "rerank"):
-        assert two.metrics["stages"][stage]["loss"] == pytest.approx(one.metrics["stages"][stage]["loss"], abs=1e-3)

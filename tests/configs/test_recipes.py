@@ -10,7 +10,7 @@ from rankstack.trainers.negatives import Sampler
 from tests.support.planted import CUES, WRITERS
 from tests.support.server import competent, serving
 
-RECIPES = [name for name in layering.bundled_names() if not name.startswith("profiles/")]
+RECIPES = layering.bundled_names()
 PUBLISHED = [name for name in RECIPES if not name.endswith(("/demo", "/cpu"))]
 
 

@@ -6,6 +6,7 @@ import torch
 
 from rankstack import registry
 from rankstack.backbones.runtime import Runtime
+from rankstack.backbones.transformer import Transformer
 from rankstack.core.arrays import Runs
 from rankstack.core.data import RankingSet
 from rankstack.core.scores import Scores
@@ -98,3 +99,15 @@ def step_gradients(head, batch):
 def assert_same_step(ours, reference):
     assert any(gradient.any() for gradient in reference[1].values())
     torch.testing.assert_close(ours, reference, atol=2e-5, rtol=1e-3)
+
+
+def limit_memory(patch, tokens):
+    """Have any encoder's pass over more tokens than this run out of memory."""
+    real = Transformer.inputs
+
+    def inputs(self, batch):
+        if sum(len(each.ids) for each in batch) > tokens:
+            raise torch.OutOfMemoryError
+        return real(self, batch)
+
+    patch(Transformer, "inputs", inputs)

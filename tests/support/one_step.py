@@ -1,15 +1,22 @@
 """Takes one step's gradient for each head, alone or under a launcher, and saves it."""
 
 import json
+import os
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 
+from rankstack.backbones.transformer import within_memory
 from rankstack.trainers.loop import Course, Trainer
 from rankstack.trainers.schedule import Schedule
-from tests.support.building import CPU, disturb, make_batch, make_head, shard_of
+from tests.support.building import CPU, disturb, limit_memory, make_batch, make_head, shard_of
+
+
+def _step(trainer, shard, size):
+    return trainer.accumulate(0, trainer.team.losses(make_batch(trainer.model, shard, rows=np.arange(size))))
 
 
 def one_step(data, heads, folder):
@@ -18,15 +25,17 @@ def one_step(data, heads, folder):
         for size in (9, 1):  # neither splits evenly, and the second leaves a process with nothing to do
             head = disturb(make_head(kind, "eedi", shard, **settings))
             trainer = Trainer(head, Course("test", [], None, 0), Schedule(), CPU, Path(folder))
-            loss = trainer.accumulate(0, head.losses(make_batch(head, shard, rows=np.arange(size)), trainer.process))
+            loss = within_memory(head.transformers(), partial(_step, trainer, shard, size))
             weights = trainer.weights.items()
             found[f"{kind} {size}"] = (
                 loss,
                 {name: each.grad for name, each in weights if each.grad is not None and each.grad.any()},
             )
-    return trainer.process, found
+    return trainer.team.process, found
 
 
 if __name__ == "__main__":
+    if os.environ["RANK"] == "1":  # and the other has to start again with it
+        limit_memory(setattr, tokens=70)
     process, found = one_step(*json.loads(sys.argv[1]))
     torch.save(found, f"{process.rank} of {process.total}.pt")

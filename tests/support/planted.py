@@ -78,4 +78,23 @@ def write_ai4code(folder, notebooks=30, names=12, answers=None, echo=0.5, random
     return folder
 
 
-WRITERS = {"eedi": write_eedi, "ai4code": write_ai4code}
+def write_retrieval(folder, queries=150, items=30, answers=None, echo=0.5, seed=0):
+    """A query's answer has grade 2. Given enough items, up to two more have grades of 0 or 1."""
+    rng = random.Random(seed)
+    folder.mkdir(parents=True, exist_ok=True)
+    texts, labels = [], []
+    for number in range(queries + 8):
+        answer = rng.randrange(answers or items)
+        texts.append({"id": f"q{number}", "text": f"{_about(rng, answer, echo)} {number}"})
+        others = rng.sample(sorted(set(range(items)) - {answer}), rng.randint(0, 2) * (items > 10))
+        grades = {answer: 2} | {other: rng.randint(0, 1) for other in others}
+        labels += [(f"q{number}", f"d{item}", grade) for item, grade in grades.items() if number < queries]
+    pd.DataFrame(texts).to_csv(folder / "queries.csv", index=False)
+    pd.DataFrame({"id": [f"d{n}" for n in range(items)], "text": NAMES[:items]}).to_csv(
+        folder / "items.csv", index=False
+    )
+    pd.DataFrame(labels, columns=["query_id", "item_id", "relevance"]).to_csv(folder / "labels.csv", index=False)
+    return folder
+
+
+WRITERS = {"eedi": write_eedi, "ai4code": write_ai4code, "retrieval": write_retrieval}

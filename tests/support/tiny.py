@@ -22,14 +22,29 @@ CHAT = (
 )
 
 
-def save_tiny(kind, folder, **changes):
+def qwen_shape(size):
+    """Of the Qwen2.5 model with this many billion weights, as its config has it."""
+    shapes = {
+        0.5: (896, 4864, 24, 14, 2),
+        7: (3584, 18944, 28, 28, 4),
+        14: (5120, 13824, 48, 40, 8),
+        32: (5120, 27648, 64, 40, 8),
+        72: (8192, 29568, 80, 64, 8),
+    }
+    names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+    rest = {"vocab_size": 151936 if size < 7 else 152064, "tie_word_embeddings": size < 7, "initializer_range": 0.02}
+    return dict(zip(names, shapes[size], strict=True)) | rest
+
+
+def save_tiny(kind, folder, weights=torch.float32, **changes):
+    """`weights` is their precision, or None for a config alone."""
     tokenizer = _byte_pairs() if kind not in ENCODERS else _word_pieces()
     extra = ENCODERS.get(kind, {"num_key_value_heads": 2, "initializer_range": 0.1, "bos_token_id": None})
     ids = {"vocab_size": len(tokenizer), "pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
     config = transformers.AutoConfig.for_model(kind, **SHAPE | extra | ids | changes)
     torch.manual_seed(0)
     auto_class = transformers.AutoModel if kind in ENCODERS else transformers.AutoModelForCausalLM
-    auto_class.from_config(config).save_pretrained(folder)
+    (auto_class.from_config(config, dtype=weights) if weights else config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from rankstack import UserError
 from rankstack.trainers.loop import Trainer
 from rankstack.trainers.schedule import Schedule
-from tests.support.building import assert_same_step
+from tests.support.building import assert_same_step, limit_memory
 from tests.support.one_step import one_step
 
 
@@ -29,11 +29,11 @@ def test_resuming_gives_the_undisturbed_model_and_repeats_no_step(tiny, run, mon
     undisturbed = run(recall(tiny), "output=a", "cache=a_cache")
     steps, real_step = [], Trainer._step
 
-    def step(self, number, losses):
-        steps.append(number)
+    def step(self, planned):
+        steps.append(planned.number)
         if len(steps) == 5:
             raise KeyboardInterrupt
-        return real_step(self, number, losses)
+        return real_step(self, planned)
 
     monkeypatch.setattr(Trainer, "_step", step)
     with pytest.raises(KeyboardInterrupt):
@@ -80,6 +80,27 @@ def test_early_stopping_watches_an_inner_split_and_keeps_the_best(tiny, run, mon
 def test_a_nan_loss_stops_the_stage_with_its_likely_cause(tiny, run):
     with pytest.raises(UserError, match=r"the loss became nan .* train\.rate"):
         run(recall(tiny, rate=1e30, evals=0))
+
+
+def test_running_out_of_memory_shrinks_the_micro_batch_and_changes_no_result(run, cascade, monkeypatch, capsys):
+    roomy = run(cascade, "output=a", "cache=a_cache").metrics["stages"]
+    limit_memory(monkeypatch.setattr, tokens=300)
+    cramped = run(cascade).metrics["stages"]
+    assert "going on with micro-batches of 256 tokens" in capsys.readouterr().err
+    for stage in ("recall", "rerank"):
+        assert cramped[stage]["loss"] == pytest.approx(roomy[stage]["loss"], abs=1e-4)
+    limit_memory(monkeypatch.setattr, tokens=2)
+    with pytest.raises(UserError, match=r"stages\.recall: the GPU ran out of memory"):
+        run(cascade, "cache=other")
+
+
+def test_tensorboard_gets_each_steps_loss(tiny, run, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    history = saved(run(recall(tiny), "runtime.trackers=[tensorboard]"), "history.json")
+    events = EventAccumulator(str(tmp_path / "runs/logs/recall-fold-0/rankstack")).Reload()
+    assert [event.value for event in events.Scalars("loss")] == pytest.approx([row["loss"] for row in history])
+    assert len(events.Scalars("metric")) == 2
 
 
 def test_each_epoch_takes_every_row_once_and_keeps_siblings_together():

@@ -1,0 +1,124 @@
+"""`export`: a run with all that it needs to predict offline, and a Kaggle notebook that does."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rankstack import display, layering
+from rankstack.backbones.compression import Method, check_quantiser
+from rankstack.cache import Cache
+from rankstack.core.errors import UserError
+from rankstack.core.files import files_under
+from rankstack.core.progress import say
+from rankstack.core.settings import Settings, parse
+from rankstack.exporting import kaggle, wheels
+from rankstack.exporting.privacy import wipe_local_paths, without_local_paths
+from rankstack.exporting.sample import Sample, drift, sample_of
+from rankstack.exporting.weights import BASE, Weights
+from rankstack.recipe import about
+from rankstack.saved_run import CATALOGUE, MANIFEST, METRICS, SavedRun, check_output, distrusted, writing_run
+from rankstack.scoring import Scoring
+
+
+class ExportConfig(Settings):
+    quantize: Method | None
+    cuda: wheels.Cuda
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    sizes: dict[str, int]  # bytes, by top-level folder
+    drift: dict[str, dict[str, float]]  # by stage, where weights were rewritten
+
+    def __str__(self) -> str:
+        sizes = [{"part": name, "size": display.size(size)} for name, size in self.sizes.items()]
+        tables: list[list[dict[str, Any]]] = [[*sizes, {"part": "all", "size": display.size(sum(self.sizes.values()))}]]
+        tables += [[{"stage": name, **figures} for name, figures in self.drift.items()]] * bool(self.drift)
+        return "\n\n".join([*map(display.table, tables), kaggle.instructions(self.folder)])
+
+
+def export(
+    run: str | Path,
+    bundle: str | Path,
+    *overrides: str,
+    merge: bool = False,
+    quantize: Method | None = None,
+    attach: Mapping[str, str] | None = None,
+    download_wheels: bool = True,
+    cuda: int = 12,
+    user: str | None = None,
+    **settings: Any,
+) -> Bundle:
+    """Overrides are those of `predict`, and stay in the bundle. `attach` maps base models to their Kaggle handles."""
+    saved, folder = SavedRun(run), Path(bundle)
+    config = parse(ExportConfig, {"quantize": quantize, "cuda": cuda})
+    graph = saved.open(layering.read_overrides(overrides, settings))
+    _check_target(saved, folder)
+    for name in graph.predictors:
+        with about(f"stages.{name}"):
+            graph.stages[name].check_offline()
+    if quantize:
+        check_quantiser(quantize)
+    weights = Weights(graph, saved, merge, quantize, attach or {})
+    names = kaggle.Names.of(folder, user)
+    sample = sample_of(saved, graph, required=weights.rewrites)
+    before = sample.measure(saved, graph, quantize in ("awq", "gptq")) if sample and weights.rewrites else None
+
+    manifest: dict[str, Any] = {
+        **{key: value for key, value in saved.manifest.items() if key in ("rankstack", "numbers")},
+        "submitted": graph.predictors[-1],
+        "models": {name: len(saved.models(name)) for name in graph.predictors},
+    }
+    with writing_run(folder, manifest) as staging:
+        wheels.write(staging / wheels.FOLDER, weights.extras, config.cuda, download_wheels)
+        _copy_models(saved, graph.predictors, staging)
+        manifest |= weights.write(staging, before.prompts if before else {})
+        copy = SavedRun(staging, manifest)
+        after = sample.measure(copy, copy.open({})) if sample and before else None
+        if sample:
+            _save_catalogue_work(copy, sample)
+        # The runtime that did the exporting is no part of the bundle.
+        own = {"runtime": saved.recipe({}).values()["runtime"], "stages": distrusted(manifest["recipe"]["stages"])}
+        manifest["recipe"] = without_local_paths(manifest["recipe"] | own)
+        wipe_local_paths(staging)
+        kaggle.write(staging, names, graph.recipe.plugin, weights.attached, own_environment="vllm" in weights.extras)
+        sizes: dict[str, int] = {}
+        for name, path in files_under(staging).items():
+            part = name.partition("/")[0] if "/" in name else "other"
+            sizes[part] = sizes.get(part, 0) + path.stat().st_size
+    return Bundle(folder, sizes, drift(before, after) if before and after else {})
+
+
+def _check_target(saved: SavedRun, folder: Path) -> None:
+    if saved.is_bundle:
+        raise UserError(f"{saved.folder} is a bundle already. Export the run that it was made from.")
+    check_output(folder, BASE, wheels.FOLDER, kaggle.NOTEBOOK_FOLDER, kaggle.DATASET_METADATA)
+    if (folder / MANIFEST).is_file() and (folder / "folds.csv").is_file():
+        raise UserError(f"{folder} holds a run, which a bundle would replace. Name another folder.")
+
+
+def _copy_models(saved: SavedRun, stages: list[str], target: Path) -> None:
+    wanted = (METRICS, CATALOGUE, "item_text/", *(f"models/{name}/" for name in stages))
+    for name in files_under(saved.folder).keys() & saved.manifest["files"]:
+        if name.startswith(wanted):
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(saved.inside(name), target / name)
+
+
+def _save_catalogue_work(bundle: SavedRun, sample: Sample) -> None:
+    graph = bundle.open({})
+    if not sample.part.data.shared:
+        return
+    with tempfile.TemporaryDirectory(prefix="rankstack-") as scratch:
+        for name in graph.predictors:
+            if graph.stages[name].backbone and graph.stages[name].makes == "scores" and not graph.stages[name].inputs:
+                say(f"{name}: encoding the catalogue")
+                with Scoring(graph, Cache(Path(scratch)), bundle.models) as scoring:
+                    data = sample.shard(scoring, name).data
+                for fitted in bundle.models(name):
+                    with about(f"stages.{name}"), graph.loaded(name, fitted.folder()) as model:
+                        model.save_catalogue_work(data, fitted.folder())

@@ -1,0 +1,90 @@
+"""Times a few real steps of each stage on a small sample, and projects them to the whole run."""
+
+import tempfile
+import time
+from pathlib import Path
+
+from rankstack.cache import Cache
+from rankstack.fitting import Fitting
+from rankstack.graph import Graph
+from rankstack.parts import TrainingData
+from rankstack.recipe import about
+
+QUERIES_A_PART = 48
+
+
+def probe(whole: Fitting) -> dict[str, dict[str, float]]:
+    """By stage: the projected seconds of `training` and `scoring`, and of scoring `1,000 queries`.
+
+    One process is timed, and more are taken to divide the time. GBDTs are left out: a sample says nothing about them.
+    """
+    recipe, found = whole.graph.recipe, {}
+    update = {
+        "stages": {name: each.model_copy(update={"folds": None}) for name, each in recipe.stages.items()},
+        "split": recipe.split.model_copy(update={"holdout": True}),
+        "runtime": recipe.runtime.model_copy(update={"processes": 1, "machines": 1, "trackers": []}),
+    }
+    graph = Graph(recipe.model_copy(update=update))
+    test = whole.data.read_test()
+    with tempfile.TemporaryDirectory(prefix="rankstack-") as scratch:
+        projections: dict[str, float] = {}
+        sample = Fitting(graph, whole.data.sampled(QUERIES_A_PART), Cache(Path(scratch)), projections)
+        with sample.scoring:
+            for name in graph.order:
+                if not any(graph.stages[each].fuses for each in graph.cascade(name)):
+                    found[name] = {"training": _training_seconds(name, whole, sample, projections)}
+                    if graph.stages[name].makes in ("scores", "a field"):
+                        once, each = _scoring_seconds(name, sample)
+                        each /= recipe.runtime.process_count if graph.stages[name].backbone else 1
+                        scored = _queries_scored(name, whole, len(test.data.queries) if test else 0)
+                        found[name] |= {
+                            "scoring": once * len(whole.fold_models(name)) + each * scored,
+                            "1,000 queries": 1000 * each,
+                        }
+    return found
+
+
+def _training_seconds(name: str, whole: Fitting, sample: Fitting, projections: dict[str, float]) -> float:
+    stage, model = whole.graph.stages[name], sample.model(name, 0)
+    model.folder()
+    models = len(whole.fold_models(name)) + (stage.config.final == "refit" and whole.graph.trains_per_fold(name))
+    seconds = sample.cache.uses[model.key].seconds
+    if name in projections:
+        seconds = projections[name] / (whole.graph.recipe.runtime.trainer_count if stage.distributes else 1)
+    elif stage.makes != "rows":
+        return seconds * models
+    return seconds * models * _rows(name, whole.data, whole.graph) / max(_rows(name, sample.data, sample.graph), 1)
+
+
+def _rows(name: str, data: TrainingData, graph: Graph) -> int:
+    """Generated rows are taken to grow with the real ones."""
+    sets = graph.stages[name].training_sets
+    parts = [part for each in sets for part in ([data.sets[each]] if each in data.sets else data.folds[1:])]
+    return sum(len(part.data.queries) for part in parts)
+
+
+def _scoring_seconds(name: str, sample: Fitting) -> tuple[float, float]:
+    """What a model spends once, such as on a catalogue, and what on each query."""
+    graph, scoring = sample.graph, sample.scoring
+    first, second = (
+        scoring.reader(dict.fromkeys(graph.reads(name), part), part, for_training=False)(0).without_labels()
+        for part in sample.data.folds[:2]
+    )
+    model = scoring.load(graph.stages[name].view(for_training=False), sample.model(name, 0))
+    seconds = []
+    for shard in (first, second):
+        started = time.perf_counter()
+        with about(f"stages.{name}"):
+            model(shard)
+        seconds.append(time.perf_counter() - started)
+    each = seconds[1] / len(second.data.queries)
+    return max(seconds[0] - each * len(first.data.queries), 0), each
+
+
+def _queries_scored(name: str, whole: Fitting, test_queries: int) -> int:
+    graph, data = whole.graph, whole.data
+    readers = [each for each in graph.order if name in graph.fit_reads(each) and not graph.stages[each].fuses]
+    validated = sum(len(data.folds[fold].data.queries) for fold in graph.reported_folds)
+    everything = sum(len(part.data.queries) for part in (*data.folds, *data.sets.values()))
+    tested = test_queries * len(whole.final_models(name)) * (name in graph.predictors)
+    return (everything if readers else validated) + tested

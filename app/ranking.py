@@ -1,0 +1,130 @@
+"""`load`: rank queries from Python, with no files and with the models kept in memory."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+import pandas as pd
+
+from rankstack import external, layering
+from rankstack.core.data import RankingSet, Side
+from rankstack.core.errors import UserError
+from rankstack.core.ordered import positions
+from rankstack.core.scores import Scores
+from rankstack.core.shard import Shard
+from rankstack.recipe import about
+from rankstack.saved_run import SavedRun
+from rankstack.stages.mixing import mean_of_folds
+from rankstack.submission import with_ids
+
+Rows: TypeAlias = pd.DataFrame | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+
+
+class Ranker:
+    """Every model of the cascade is loaded at once, in this process."""
+
+    def __init__(self, saved: SavedRun, overrides: layering.Values) -> None:
+        self._graph = graph = saved.open(overrides)
+        self._task, self._item_text = graph.recipe.plugin, saved.item_text()
+        self._models = {}
+        for name in graph.predictors:
+            with about(f"stages.{name}"):
+                stage = graph.stages[name].view(for_training=False)
+                stage.check_online()
+                self._models[name] = [stage.load(each.folder(), graph.recipe.runtime) for each in saved.models(name)]
+        self._catalogue, self._numbers = saved.catalogue(), saved.manifest["numbers"]
+        self._keyed: pd.DataFrame | None = None  # the catalogue as the stages see it
+
+    @property
+    def catalogue(self) -> pd.DataFrame:
+        if self._catalogue is None:
+            raise UserError("this run has no catalogue that all queries share. Pass the items with the queries.")
+        return self._catalogue.copy()
+
+    def add(self, items: Rows) -> None:
+        """Add items to the catalogue, or replace those with the same id. Only these are then encoded."""
+        table = _table(items, "item")
+        if "id" not in table:
+            raise UserError("each new item needs an id.")
+        data = self._build(pd.DataFrame(0, [0], ["id", *self._numbers["query"]]), table)
+        self._graph.check_fields(data, "item")
+        joined = pd.concat([self.catalogue, data.items.filter(self.catalogue.columns)])
+        text = joined.select_dtypes(exclude="number").columns
+        joined = joined.fillna(dict.fromkeys(text, "")).astype(dict.fromkeys(text, str))
+        self._catalogue, self._keyed = joined.drop_duplicates("id", keep="last", ignore_index=True), None
+
+    def rank(self, queries: Rows, items: Rows | None = None, *, top: int | None = 10) -> pd.DataFrame:
+        """Each query's best items with their fields and scores, among `items` or else the catalogue.
+
+        Rows have the task's fields, and may have an `id`; without one, they are numbered from 0.
+        """
+        if top is not None and top < 1:
+            raise UserError(f"top must be at least 1, or None for all, not {top}.")
+        asked = _table(queries, "query")
+        data = self._in_catalogue(asked) if items is None else self._build(asked, _table(items, "item"))
+        self._graph.check_fields(data)
+        ranked = pd.concat(self._rank_shard(shard, top) for shard in data.shards() if len(shard.queries))
+        return ranked.sort_values(["row", "rank"], ignore_index=True).drop(columns="row")
+
+    def close(self) -> None:
+        for models in self._models.values():
+            for model in models:
+                model.close()
+        self._models.clear()
+        self._graph.recipe.runtime.free_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _build(self, queries: pd.DataFrame, items: pd.DataFrame) -> RankingSet:
+        data = external.with_item_text(self._task.from_tables(queries, items), self._item_text, keep_given=True)
+        return replace(data, queries=self._as_in_training(data, "query"), items=self._as_in_training(data, "item"))
+
+    def _as_in_training(self, data: RankingSet, side: Side) -> pd.DataFrame:
+        """Stages take every numeric field as a feature, so any other is made text."""
+        table, numbers = data.table(side), self._numbers[side]
+        if lacking := [name for name in numbers if name not in data.numbers(side)]:
+            raise UserError(f"each {side} needs a number as its {lacking[0]}.")
+        texts = {name: table[name].fillna("").astype(str) for name in data.fields(side) if name not in numbers}
+        return table.assign(**texts)[[*table.columns.drop(numbers), *numbers]]
+
+    def _in_catalogue(self, queries: pd.DataFrame) -> RankingSet:
+        """The catalogue is put in order once, however many calls use it."""
+        if self._keyed is None:
+            self._keyed = self._build(queries, self.catalogue).items
+        return replace(self._build(queries, self._keyed[["id", *self._numbers["item"]]][:1]), items=self._keyed)
+
+    def _rank_shard(self, data: RankingSet, top: int | None) -> pd.DataFrame:
+        if not self._models:
+            raise UserError("this ranker has been closed.")
+        results: dict[str, Any] = {}
+        for name, models in self._models.items():
+            shard = Shard.of(data, {each: results[each] for each in self._graph.reads(name)})
+            with about(f"stages.{name}"):
+                made: list[Any] = [model(shard) for model in models]
+            results[name] = made[0] if len(made) == 1 else mean_of_folds(made)
+        scores: Scores = results[self._graph.predictors[-1]]
+        if data.ordered:
+            scores = scores.with_outputs(positions(data, scores).to_frame("position"))
+        pairs = (scores := scores.top(top)).pairs
+        table = with_ids(data, scores).filter(["query_id", "rank", "item_id", "score", "probability", "position"])
+        text = data.items[data.fields("item")].select_dtypes(exclude=["number", "bool"])
+        fields = {name: data.column("item", name, pairs["item"]) for name in text if name not in table}
+        return table.assign(**fields, row=data.column("query", "row", pairs["query"]))
+
+
+def load(run: str | Path, *overrides: str, **settings: Any) -> Ranker:
+    """Load a run or a bundle. Overrides are those of `predict`."""
+    return Ranker(SavedRun(run), layering.read_overrides(overrides, settings))
+
+
+def _table(rows: Rows, side: str) -> pd.DataFrame:
+    one_row = isinstance(rows, Mapping) and not any(map(pd.api.types.is_list_like, rows.values()))
+    table = pd.DataFrame(index=[0]) if isinstance(rows, str) else pd.DataFrame([rows] if one_row else rows)
+    if table.empty or not all(isinstance(name, str) for name in table):
+        raise UserError(f"expected at least one {side}, as a DataFrame or as dicts from field names to text.")
+    return table.reset_index(drop=True)

@@ -1,0 +1,56 @@
+import re
+
+import pytest
+
+import rankstack
+from rankstack import UserError
+from rankstack.trainers.loop import Trainer
+from tests.support.tiny import qwen_shape, save_tiny
+
+
+@pytest.fixture
+def plan(recipe, tmp_path):
+    def of(size, *overrides, **backbone):
+        model = save_tiny("qwen2", tmp_path / f"{size}B", weights=None, **qwen_shape(size))
+        rerank = {"kind": "pairwise", "input": "words", "backbone": {"model": model, **backbone}}
+        return rankstack.plan(recipe({"words": {"kind": "lexical"}, "rerank": rerank}), *overrides)
+
+    return of
+
+
+@pytest.mark.parametrize(
+    ("size", "placed"), [(0.5, "2 copies"), (7, "split over 2"), (14, "4 bits, 2 copies"), (32, "4 bits, split over 2")]
+)
+def test_a_model_goes_on_two_t4s_in_the_way_that_fits(plan, size, placed):
+    found = plan(size, "profile=kaggle-t4", "stages.rerank.train=null")
+    assert (found.stages[1]["GPU to score"].partition("GiB, ")[2], found.too_large) == (placed, [])
+
+
+def test_what_cannot_fit_is_said(plan):
+    (warning,) = plan(72, "profile=kaggle-t4", "stages.rerank.train=null").too_large
+    assert warning.startswith("scoring with rerank won't fit")
+
+
+@pytest.mark.parametrize(("size", "cards", "fix"), [(7, 8, "fsdp=true"), (14, 1, "lora.rank"), (72, 1, "quantize=nf4")])
+def test_the_suggested_settings_make_training_fit(plan, size, cards, fix):
+    machine = ["profile=gpu", f"runtime.processes={cards}"]
+    advice = re.search(r"training rerank won't fit: .* It would with (.*)\.", str(plan(size, *machine)))[1]
+    assert fix in advice
+    assert plan(size, *machine, *advice.split()).too_large == []
+
+
+def test_gradient_checkpointing_is_on_only_where_it_is_needed(plan):
+    columns = [plan(size, "profile=gpu", lora={}).stages[1]["GPU to train"] for size in (0.5, 14)]
+    assert ["checkpointing" in each for each in columns] == [False, True]
+
+
+def test_the_probe_takes_a_few_steps_and_leaves_the_cache_alone(recipe, cascade, monkeypatch, tmp_path):
+    steps, real = [], Trainer._step
+    monkeypatch.setattr(Trainer, "_step", lambda self, step: steps.append(step.number) or real(self, step))
+    probed = rankstack.plan(recipe(cascade), "stages.recall.train.epochs=20000", probe=True)
+    assert steps == [0, 1, 2, 3] * 2
+    assert [{"training", "scoring", "1,000 queries"} <= row.keys() for row in probed.stages] == [True] * 3 + [False]
+    assert probed.stages[1]["training"].endswith(("min", "h"))
+    assert not (tmp_path / "cache" / "entries").exists()
+    with pytest.raises(UserError, match="say where the data is"):
+        rankstack.plan(recipe(cascade, data=None), probe=True)

@@ -1,0 +1,39 @@
+"""Runs that earlier releases saved, kept as they were written. All their weights are random, and their data made up."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import rankstack
+from rankstack import UserError
+from rankstack.saved_run import FORMAT
+
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(params=[(number, task) for number in range(1, FORMAT + 1) for task in ("ai4code", "eedi", "retrieval")])
+def run(request, tmp_path):
+    """The run, beside its `data` and its base models, which it names by relative paths."""
+    shutil.unpack_archive(HERE / "{}-{}.tar.xz".format(*request.param), tmp_path, filter="data")
+    return tmp_path / "run"
+
+
+def test_it_predicts_compares_and_exports_as_it_did(run):
+    saved = next(path for path in run.iterdir() if path.name in ("submission.csv", "run.trec"))
+    assert rankstack.predict(run, data="data").path.read_text() == saved.read_text()
+    units = pd.read_parquet(run / "validation" / "fusion.parquet")
+    table = rankstack.compare(run, output="report.html").table
+    assert table["value"].item() == pytest.approx((units["value"] * units["weight"]).sum() / units["weight"].sum())
+    bundle = rankstack.export(run, "bundle", data="data", download_wheels=False).folder
+    assert rankstack.predict(bundle, data="data", output="again").path.read_text() == saved.read_text()
+
+
+def test_a_newer_format_is_refused(run):
+    manifest = json.loads((run / "run.json").read_text())
+    (run / "run.json").write_text(json.dumps(manifest | {"format": FORMAT + 1}))
+    for opening in (rankstack.predict, rankstack.load, rankstack.compare):
+        with pytest.raises(UserError, match="Upgrade rankstack"):
+            opening(run)
