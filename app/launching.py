@@ -49,7 +49,7 @@ class Launcher:
         if not _start_workers(work, machine=0):
             complaint = work / COMPLAINT
             raise UserError(
-                complaint.read_text("utf-8") if complaint.exists() else f"{stage}: a process failed; see above."
+                complaint.read_text("utf-8") if complaint.exists() else "a process failed; see above."
             )
 
 

@@ -151,8 +151,9 @@ class Transformer(Backbone):
             return recomputed(lambda _: forward(group), here, use_reentrant=False, early_stop=False)
 
         run = cached if caching else forward
+        idle = self.most_of_all(len(groups)) - len(groups)  # passes that only lend others its share of the weights
         results = list(map(run, groups))
-        for _ in range(self.most_of_all(len(groups)) - len(groups)):  # idle passes, to lend its share of the weights
+        for _ in range(idle):
             results[0] = results[0] + 0 * run(groups[-1][-1:]).sum()
         return results
 

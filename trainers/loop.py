@@ -92,8 +92,8 @@ class Trainer(Generic[BatchT]):
                     self._save()
                     saved_at = time.monotonic()
         self.team.disband()
-        if self.team.is_first:
-            self.model.load_state_dict(self.best, strict=False)
+        for name, weight in self.best.items() if self.team.is_first else ():
+            self.model.get_parameter(name).data.copy_(weight)
         self.model.eval()
         return self.history
 
@@ -138,7 +138,7 @@ class Trainer(Generic[BatchT]):
         """Leave the step's gradient on the weights, and return its loss."""
         process = self.team.process
         torch.manual_seed(self.course.seed + number * process.total + process.rank)
-        self.optimizer.zero_grad(set_to_none=False)
+        self.model.zero_grad(set_to_none=False)
         return self.team.backward(losses, self.scaler.scale)
 
     def _recent_loss(self) -> float:

@@ -17,12 +17,12 @@ from rankstack.stages.shortlist import slates_of
 from rankstack.trainers.loop import Course, Trainer
 from rankstack.trainers.schedule import Schedule
 from tests.support.building import disturb, make_batch, make_head, shard_of
-from tests.support.tiny import qwen_shape, save_tiny
+from tests.support.tiny import SHAPE, qwen_shape, save_tiny
 
 ON_GPU = torch.cuda.is_available()
 DEVICE = "cuda" if ON_GPU else "cpu"
 T4_GIB = 14.5
-BASE_ENCODER = {"hidden_size": 768, "num_hidden_layers": 12, "num_attention_heads": 12, "intermediate_size": 3072}
+BASE_ENCODER = {"hidden_size": 768, "num_hidden_layers": 6, "num_attention_heads": 12, "intermediate_size": 3072}
 LONG_QUERY = "{question} {answer} " + "riry sisy tity " * 40  # about the length of a real question
 
 pytestmark = pytest.mark.slow
@@ -32,7 +32,9 @@ needs_4_bits = pytest.mark.skipif(not find_spec("bitsandbytes"), reason="needs b
 
 def built(kind, folder, shape):
     with torch.device(DEVICE):
-        return save_tiny(kind, folder, torch.bfloat16, **shape if ON_GPU else {"initializer_range": 0.02})
+        # From the usual small weights, a random model gives every text the same state, and so no gradient to compare.
+        shape = shape if ON_GPU else SHAPE
+        return save_tiny(kind, folder, torch.bfloat16, **shape | {"initializer_range": shape["hidden_size"] ** -0.5})
 
 
 @pytest.fixture(scope="module")
