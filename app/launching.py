@@ -48,9 +48,7 @@ class Launcher:
             self._board.set(f"order {next(self._orders)}", work.name)
         if not _start_workers(work, machine=0):
             complaint = work / COMPLAINT
-            raise UserError(
-                complaint.read_text("utf-8") if complaint.exists() else "a process failed; see above."
-            )
+            raise UserError(complaint.read_text("utf-8") if complaint.exists() else "a process failed; see above.")
 
 
 def join(coordinator: str, cache: str | Path | None = None) -> int:

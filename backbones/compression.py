@@ -1,5 +1,6 @@
 """Rewrites a causal model's files: with its adapter merged in, or with its weights in 4 bits."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -81,6 +82,8 @@ def quantize(folder: Path, method: Method, prompts: Sequence[Tokens], runtime: R
 
 
 def _calibrate(checkpoint: Checkpoint, method: Method, prompts: Sequence[Tokens], target: Path) -> None:
+    if (os.cpu_count() or 1) < 3:  # it would start one worker, and then ask for two
+        os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")
     import gptqmodel
 
     described = checkpoint.architecture
@@ -91,7 +94,8 @@ def _calibrate(checkpoint: Checkpoint, method: Method, prompts: Sequence[Tokens]
     source = str(Path(checkpoint.config.model).absolute())
     with chdir(target := target.absolute()):  # it leaves logs in the working folder
         model = gptqmodel.GPTQModel.load(source, kind(bits=4, group_size=group, sym=method == "gptq"))
-        model.quantize([{"input_ids": each.ids, "attention_mask": [1] * len(each.ids)} for each in prompts])
+        examples = [{"input_ids": each.ids, "attention_mask": [1] * len(each.ids)} for each in prompts]
+        model.quantize(examples, backend=gptqmodel.BACKEND(f"{method}_torch"))  # only packs, and needs no compiler
         model.save(str(target))
 
 

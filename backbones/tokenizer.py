@@ -83,7 +83,7 @@ class Tokenizer:
 
     def bare(self, drafts: Sequence[Draft]) -> list[list[int]]:
         """Ids with no special tokens and no overall limit, for a head that lays out its own input."""
-        return self.ids([text for (text,) in self._render(list(zip(drafts)))])
+        return self.ids([text for (text,) in self.render(list(zip(drafts)))])
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
@@ -113,16 +113,17 @@ class Tokenizer:
 
     def _fit(self, rows: list[Segments], tokenise: Callable[[Any], list[Tokens]], limit: int) -> list[Tokens]:
         """Tokenise the rows, cutting the longest fields of those that run over until they fit."""
-        encoded = tokenise(self._render(rows))
+        encoded = tokenise(self.render(rows))
         while over := [row for row, tokens in enumerate(encoded) if len(tokens.ids) > limit]:
             lengths = self._cut([piece for row in over for draft in rows[row] for piece in draft])
             for row in over:
                 rows[row] = _shrunk(rows[row], lengths, len(encoded[row].ids) - limit, limit)
-            for row, tokens in zip(over, tokenise(self._render([rows[row] for row in over])), strict=True):
+            for row, tokens in zip(over, tokenise(self.render([rows[row] for row in over])), strict=True):
                 encoded[row] = tokens
         return encoded
 
-    def _render(self, rows: list[Segments]) -> list[tuple[str, ...]]:
+    def render(self, rows: list[Segments]) -> list[tuple[str, ...]]:
+        """The texts, with each field cut to its budget."""
         # A token holds at least a byte, so most short fields need no tokenising to be known to fit.
         pieces = {piece for row in rows for draft in row for piece in draft if piece.budget is not None}
         cut = self._cut([piece for piece in pieces if len(piece.text.encode()) >= self._budget(piece)])

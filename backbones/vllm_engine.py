@@ -1,5 +1,6 @@
 """vLLM as the engine for a causal model's scores, states and text."""
 
+import multiprocessing
 import tempfile
 import weakref
 from collections.abc import Sequence
@@ -60,7 +61,9 @@ class VllmEngine(Backbone):
                 "enable_lora": True,
                 "max_lora_rank": lora_rank(read_json(checkpoint.adapter / ADAPTER_CONFIG)["r"]),
             }
+        others = set(multiprocessing.active_children())
         self._llm = vllm.LLM(**arguments | config.vllm | {"max_model_len": length})
+        self._workers = set(multiprocessing.active_children()) - others
         self._shut_down = weakref.finalize(self, self._llm.llm_engine.engine_core.shutdown)
         self._device = runtime.torch_device()
 
@@ -92,7 +95,9 @@ class VllmEngine(Backbone):
         return [Reply(output.text.strip(), complete=output.finish_reason == "stop") for output in outputs]
 
     def close(self) -> None:
-        self._shut_down()  # the GPU's memory goes with the worker processes
+        self._shut_down()
+        for worker in self._workers:  # the GPU's memory goes only with them, and the next stage needs it
+            worker.join(timeout=60)
 
 
 def lora_rank(rank: int) -> int:

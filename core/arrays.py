@@ -4,6 +4,7 @@ from itertools import pairwise
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -35,8 +36,9 @@ class Runs:
         return np.asarray(np.fmax.reduceat(values, self.starts))
 
     def cumsum(self, values: Array) -> Array:
-        total = np.cumsum(values, dtype=np.float64)
-        return np.asarray(total - self.spread((total - values)[self.starts]))
+        """Afresh in each run, so that its rounding doesn't depend on which other runs are here."""
+        runs = self.spread(np.arange(len(self.starts)))
+        return np.asarray(pd.Series(values, dtype=np.float64).groupby(runs, sort=False).cumsum())
 
     def softmax(self, logits: Array) -> Array:
         weights = np.exp(logits.astype(np.float64) - self.spread(self.max(logits)))

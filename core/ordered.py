@@ -11,7 +11,7 @@ from rankstack.core.scores import SMALLEST_PROBABILITY, Scores
 
 Decoding = Literal["median", "mean"]
 
-DECIMALS = 8  # running sums carry rounding from other queries, which must not break ties
+DECIMALS = 8  # rounding must not break ties
 
 
 def centres(data: RankingSet, items: Any) -> Array:

@@ -78,6 +78,11 @@ class Listwise(PromptedReranker[ListwiseConfig]):
         return [row[: len(slate.items)] for row, slate in zip(rows, slates, strict=True)]
 
     def losses(self, batch: Batch, process: Process) -> list[Loss]:
+        return super().losses(self.dealt(batch), process)
+
+    def dealt(self, batch: Batch) -> Batch:
+        """With a random number of each slate's options, in a random order."""
+
         def dealt(slate: Slate) -> Slate:
             most = min(len(slate.items), self.config.options)
             count = batch.rng.integers(min(self.config.min_options, most), most + 1)
@@ -86,7 +91,7 @@ class Listwise(PromptedReranker[ListwiseConfig]):
             target = slate.target[shown]
             return replace(_showing(slate, shown), target=target / target.sum())
 
-        return super().losses(replace(batch, slates=list(map(dealt, batch.slates))), process)
+        return replace(batch, slates=list(map(dealt, batch.slates)))
 
     def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict:
         size = self.config.options

@@ -54,6 +54,7 @@ def bars(values: pd.Series, labels: list[str], across: str) -> str:
         drawn = axes.barh(range(len(values)), values, color=ACCENT, height=0.6, tick_label=values.index)
         axes.bar_label(drawn, labels, padding=4)
         axes.margins(x=0.3)
+        axes.locator_params("x", nbins=5)
         axes.invert_yaxis()
         axes.set_xlabel(across)
     return image[0]

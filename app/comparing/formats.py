@@ -30,7 +30,7 @@ def readable(table: pd.DataFrame) -> list[dict[str, str]]:
                 "system": row.system,
                 "metric": row.metric,
                 "value": f"{row.value:.4f}" + (f" ± {row.seed_deviation:.4f}" if row.seeds > 1 else ""),
-                "difference": "baseline" if pd.isna(row.difference) else f"{row.difference:+.4f}" + " *" * clear,
+                "difference": "baseline" if pd.isna(row.difference) else "* " * clear + f"{row.difference:+.4f}",
                 "interval": "" if pd.isna(row.low) else f"{row.low:+.4f} to {row.high:+.4f}",
                 "training": display.duration(row.training_seconds),
                 "queries/s": f"{row.queries_per_second:,.{0 if row.queries_per_second >= 100 else 1}f}",

@@ -104,5 +104,5 @@ def _with_gain(name: str, values: pd.Series, cascade: list[str]) -> str:
 
 def _loss(path: Path) -> pd.Series:
     history = pd.DataFrame(read_json(path))
-    smooth = history["loss"].rolling(max(len(history) // 20, 1), min_periods=1).mean()
+    smooth = history["loss"].rolling(max(len(history) // 20, 5), min_periods=1).mean()
     return smooth.set_axis(history["step"] / len(history)).iloc[:: max(len(history) // POINTS_A_CURVE, 1)]

@@ -10,7 +10,7 @@ backbones: [sentence-transformers/all-MiniLM-L6-v2]
 
 vars:
   language_model: HuggingFaceTB/SmolLM2-135M-Instruct
-  epochs: { recall: 1, rerank: 0.5, language_model: 0.03, grid: 4 }
+  epochs: { recall: 1, rerank: 0.5, language_model: 0.1, grid: 4 }
 
 tasks:
   eedi:
@@ -54,7 +54,6 @@ architectures:
         backbone: { model: "${vars.language_model}", lora: {} }
         instruction: ""
         options: 4
-        train_gate: 0.1
         train: { <<: *brief, epochs: "${vars.epochs.language_model}", batch_size: 8 }
   context:
     stages:

@@ -64,14 +64,14 @@ def test_early_stopping_watches_an_inner_split_and_keeps_the_best(tiny, run, mon
 
     def fake(measured):
         watched.update(measured.index)
-        snapshots.append(snapshots[0].model.embedder.backbone.model.embeddings.LayerNorm.bias.clone())
+        snapshots.append(snapshots[0].model.embedder.backbone.model.embeddings.position_embeddings.weight.clone())
         return next(metrics)
 
     monkeypatch.setattr(Trainer, "__init__", remember)
     monkeypatch.setattr("rankstack.stages.neural.pooled", fake)
     result = run(recall(tiny, evals=9, patience=2, inner_share=0.25))
     assert [row["metric"] for row in saved(result, "history.json") if "metric" in row] == [0.1, 0.5, 0.4, 0.3]
-    assert torch.equal(saved(result, "model.safetensors")["embeddings.LayerNorm.bias"], snapshots[2])
+    assert torch.equal(saved(result, "model.safetensors")["embeddings.position_embeddings.weight"], snapshots[2])
     trained = set(snapshots[0].course.make_batch.__self__.queries)
     assert not watched & trained
     assert len(watched) + len(trained) + result.metrics["queries"] == 144
