@@ -1,5 +1,6 @@
 """Finds and reads a folder's queries, items and labels."""
 
+import glob
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,7 +84,8 @@ class Folder:
         return pd.DataFrame({"id": _ids(table), **texts}).astype(str)
 
     def _find(self, *names: str) -> Path | None:
-        found = [path for name in names for suffix in SUFFIXES if (path := self.path / f"{name}{suffix}").exists()]
+        candidates = (path for name in names for path in sorted(self.path.glob(f"{glob.escape(name)}.*")))
+        found = [path for path in candidates if path.suffix.lower() in SUFFIXES and "." not in path.stem]
         if len(found) > 1:
             raise UserError(f"{self.path} has both {found[0].name} and {found[1].name}. Keep one.")
         return found[0] if found else None

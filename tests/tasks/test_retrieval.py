@@ -59,7 +59,7 @@ def test_every_layout_gives_the_same_run_file(run, planted, tmp_path):
         "beir/qrels/test.tsv", sep="\t", index=False
     )
     queries[::-1].to_parquet("mixed/queries.parquet", index=False)
-    items.to_json("mixed/items.jsonl", orient="records", lines=True)
+    items.to_json("mixed/items.JSONL", orient="records", lines=True)
     pd.concat([labels, labels[:3]]).to_csv("mixed/labels.csv", sep=";", index=False, encoding="utf-8-sig")
     for name in ("beir", "mixed"):
         result = run(WORDS, task="retrieval", data=name)
