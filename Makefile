@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := app backbones configs core heads stages tasks trainers
 
-.PHONY: install demo test test-slow test-gpu lint format docs
+.PHONY: install demo test test-slow test-gpu bench lint format docs
 
 install: $(VENV)/.installed
 
@@ -22,6 +22,11 @@ test-gpu: TESTER = $(if $(wildcard $(VENV)/.installed),$(BIN)/python,$(PYTHON))
 test-gpu:
 	$(TESTER) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA GPU')"
 	HF_HUB_OFFLINE=1 $(TESTER) -m pytest -s -rs tests/gpu
+
+# The peers' trainers need datasets.
+bench: install
+	$(BIN)/pip install --quiet --constraint constraints.txt datasets==5.2.0
+	$(BIN)/python -m benchmarks.speed "$(EEDI)" "$(NOTEBOOKS)"
 
 lint: install
 	$(BIN)/ruff check .

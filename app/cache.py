@@ -3,13 +3,14 @@
 import json
 import re
 import shutil
+import tempfile
 import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
@@ -45,6 +46,12 @@ class Cache:
         self.gauge = gauge
         self.uses: dict[str, Use] = {}
 
+    @classmethod
+    @contextmanager
+    def temporary(cls) -> Iterator[Self]:
+        with tempfile.TemporaryDirectory(prefix="rankstack-") as folder:
+            yield cls(Path(folder))
+
     def has(self, key: str) -> bool:
         return self._record(key) is not None
 
@@ -56,14 +63,16 @@ class Cache:
                 record = found or self._build(key, build)
                 with suppress(PermissionError):  # it may be a colleague's
                     (self.entries / key).touch()  # pruning goes by the last use
-            costs = (record.get(name, 0) for name in ("seconds", "loading_seconds", "peak_bytes"))
-            self.uses[key] = Use(stage, purpose, *costs, not found)  # type: ignore[call-arg]
+            costs = {name: record.get(name, 0) for name in ("seconds", "loading_seconds", "peak_bytes")}
+            self.uses[key] = Use(stage, purpose, **costs, computed=not found)
         return self.entries / key
 
-    def seconds(self, stage: str) -> float | None:
-        """None if the stage has done nothing."""
-        times = [use.seconds for use in self.uses.values() if use.stage == stage]
-        return sum(times) if times else None
+    def seconds(self) -> dict[str, float]:
+        """By stage."""
+        totals: dict[str, float] = {}
+        for use in self.uses.values():
+            totals[use.stage] = totals.get(use.stage, 0) + use.seconds
+        return totals
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

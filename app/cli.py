@@ -110,7 +110,7 @@ def main() -> None:
         _fail(str(error))
     except OSError as error:
         if error.errno == errno.ENOSPC:
-            _fail("the disk is full. Free some space and run the same command again; it resumes.")
+            _fail("the disk is full. Free some space and run the same command again.")
         if error.filename is None:
             raise
         _fail(f"{error.filename}: {error.strerror}.")

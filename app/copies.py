@@ -75,7 +75,7 @@ def _environment(number: int, count: int, cards_each: int) -> dict[str, str]:
 
 
 def _load(values: layering.Values, name: str, folder: Path) -> None:
-    recipe = Recipe.layered(layering.escaped(values), {})
+    recipe = Recipe.of(values)
     recipe.runtime.free_memory()
     with about(f"stages.{name}"):
         _loaded[name] = Graph(recipe).stages[name].load(folder, recipe.runtime)

@@ -121,5 +121,5 @@ def _answers(name: str, config: ExternalSet, table: Table, train: RankingSet) ->
 
 
 def _check_fields(train: RankingSet, side: Side, mapping: dict[str, str]) -> None:
-    for field in mapping.keys() - train.fields(side):
-        raise unknown(f"{side} field", field, train.fields(side))
+    if strangers := mapping.keys() - train.fields(side):
+        raise unknown(f"{side} field", min(strangers), train.fields(side))

@@ -18,7 +18,7 @@ from rankstack.validation import Validation
 
 def run_figures(fitting: Fitting, validations: dict[str, Validation], submitted: str) -> dict[str, Any]:
     graph, recipe = fitting.graph, fitting.graph.recipe
-    parts = [fitting.data.folds[fold] for fold in graph.reported_folds]
+    parts = fitting.validated
     stages, applied = {}, {each for name in validations for each in graph.cascade(name)}
     for name in graph.order:
         # Looking at a model also counts its time, where only its cached scores were needed.

@@ -42,11 +42,14 @@ class Fitting:
         folds = self.graph.own_folds(name)
         return [self.model(name, next(fold for fold in (part.blind_to, part.fold, folds[0]) if fold in folds))]
 
+    @property
+    def validated(self) -> list[Part]:
+        return [self.data.folds[fold] for fold in self.graph.reported_folds]
+
     def fold_models(self, name: str) -> list[Fitted]:
-        return [
-            self.model(name, fold)
-            for fold in self.graph.own_folds(name)[: None if self.graph.trains_per_fold(name) else 1]
-        ]
+        if not self.graph.trains_per_fold(name):
+            return [self.model(name, None)]
+        return [self.model(name, fold) for fold in self.graph.own_folds(name)]
 
     def final_models(self, name: str) -> list[Fitted]:
         stage, models = self.graph.stages[name], self.fold_models(name)
@@ -71,7 +74,7 @@ class Fitting:
         watched = None
         if graph.stages[name].watches_validation and (fold is not None or not graph.trains_per_fold(name)):
             part = self.data.folds[graph.reported_folds[0] if fold is None else fold]
-            watched = self.scoring.reader(dict.fromkeys(graph.reads(name), part), part, for_training=True)(0)
+            watched = self.scoring.inputs(name, part, for_training=True)(0)
 
         def shards() -> Iterator[Shard]:
             for part, read in zip(parts, readers, strict=True):

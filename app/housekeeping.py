@@ -35,7 +35,7 @@ class CacheUsage:
 
 def cache_usage(folder: str | Path | None = None, *, prune: str | int | None = None) -> CacheUsage:
     """`prune`, such as `30d` or `0`, first removes what no run has used for that long. Generated text stays."""
-    root, age = Path(folder or default_cache()), parse(Pruning, {"prune": prune}).prune
+    root, age = Path(folder or default_cache()).expanduser(), parse(Pruning, {"prune": prune}).prune
     if age and not str(prune)[-1].isalpha():
         raise UserError(f"prune: {prune} needs a unit, as in {prune}d for days.")
     cache, freed = Cache(root), None

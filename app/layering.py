@@ -41,6 +41,11 @@ def locate(name: str | Path, beside: Path = Path(), shelf: str = "") -> Path:
     raise unknown(kind, str(name), (each.removeprefix(PROFILES) for each in names))
 
 
+def default_output(source: str | Path) -> Path:
+    """The folder for what a recipe or a study makes."""
+    return Path("runs", Path(source).stem if Path(source).is_file() else str(source).replace("/", "-")).absolute()
+
+
 def read_yaml(path: Path) -> Values:
     try:
         values = OmegaConf.to_container(OmegaConf.load(io.StringIO(read_text(path, MAX_CONFIG_BYTES))))
@@ -83,9 +88,9 @@ def read_overrides(overrides: Sequence[str], settings: Mapping[str, Any]) -> Val
 
 def combine(recipe: Values, overrides: Values) -> Values:
     """Put the profile under the recipe and the overrides over it, then resolve interpolations."""
-    if isinstance(changed := overrides.get("vars"), dict) and isinstance(known := recipe.get("vars", {}), dict):
-        for name in changed.keys() - known.keys():
-            raise unknown("variable", name, known)
+    changed, known = overrides.get("vars"), recipe.get("vars", {})
+    if isinstance(changed, dict) and isinstance(known, dict) and (strangers := changed.keys() - known.keys()):
+        raise unknown("variable", min(map(str, strangers)), known)
     name = (recipe | overrides).get("profile")
     profile = read_yaml(locate(str(name), shelf=PROFILES)) if name else {}
     # A recipe's runtime refines its own profile, and so says nothing about another.

@@ -86,7 +86,7 @@ def _describe(graph: Graph, name: str, fitting: Fitting | None) -> dict[str, Any
     }
     if fitting:
         models = [model.key for model in fitting.fold_models(name)]
-        folds = [fitting.data.folds[fold] for fold in graph.reported_folds] if stage.makes == "scores" else []
+        folds = fitting.validated if stage.makes == "scores" else []
         scores = [key for part in folds for key in fitting.scoring.keys(name, part, for_training=False)]
         for column, keys in (("models cached", models), ("scores cached", scores)):
             row[column] = f"{sum(map(fitting.cache.has, keys))}/{len(keys)}" if keys else ""

@@ -14,6 +14,7 @@ from rankstack import display, external, layering
 from rankstack.cache import Cache
 from rankstack.child import OutOfTimeError
 from rankstack.core.errors import UserError
+from rankstack.core.files import StrPath
 from rankstack.core.progress import say
 from rankstack.core.settings import Duration, Settings, parse
 from rankstack.core.task import Task
@@ -50,7 +51,7 @@ class Prediction:
 
 
 def predict(
-    run: str | Path, *overrides: str, output: str | Path | None = None, started: float | None = None, **settings: Any
+    run: StrPath, *overrides: str, output: str | Path | None = None, started: float | None = None, **settings: Any
 ) -> Prediction:
     """Score `data=` with a run or a bundle. Overrides may change anything that needs no training.
 
@@ -68,27 +69,30 @@ def predict(
     else:
         test = read_test(task, source, saved.item_text())
 
-    with tempfile.TemporaryDirectory(prefix="rankstack-") as scratch:
-        cache, stage = Cache(Path(scratch)), graph.predictors[-1]
-        paced = config.time_budget and PacedScoring(graph, cache, saved.models, started, config.time_budget)
-        with paced or Scoring(graph, cache, saved.models) as scoring:
+    budget, stage = config.time_budget, graph.predictors[-1]
+    with (
+        Cache.temporary() as cache,
+        PacedScoring(graph, cache, saved.models, started, budget)
+        if budget
+        else Scoring(graph, cache, saved.models) as scoring,
+    ):
 
-            def write(name: str) -> pd.DataFrame:
-                return write_submission(task, scoring.scores(name, test), source, path)
+        def write(name: str) -> pd.DataFrame:
+            return write_submission(task, scoring.scores(name, test), source, path)
 
-            if paced:
-                stage, submission = _improve_until_the_deadline(paced, test, saved.metrics(), write)
-            else:
-                submission = write(stage)
-            seconds = {name: use for name in graph.predictors if (use := cache.seconds(name)) is not None}
-            reranked = {name: _rescored(scoring, name, test) for name in seconds if graph.stages[name].reranks}
-    return Prediction(path, submission, seconds, reranked, len(test.data.queries), stage)
+        if isinstance(scoring, PacedScoring):
+            stage, submission = _improve_until_the_deadline(scoring, test, saved.metrics(), write)
+        else:
+            submission = write(stage)
+        finished = [name for name in cache.seconds() if scoring.has(name, test)]
+        reranked = {name: _rescored(scoring, name, test) for name in finished if graph.stages[name].reranks}
+    return Prediction(path, submission, cache.seconds(), reranked, len(test.data.queries), stage)
 
 
 def _improve_until_the_deadline(
     scoring: PacedScoring, test: Part, metrics: dict[str, Any], write: Callable[[str], pd.DataFrame]
 ) -> tuple[str, pd.DataFrame]:
-    """A stage's ranking replaces the file unless it validated worse, as a mere input to a fusion often has."""
+    """The last stage replaces the file, and so does an earlier one that validated at least as well as it holds."""
     graph, best, submission = scoring.graph, float("-inf"), None
     for name in scoring.order:
         try:
@@ -101,7 +105,7 @@ def _improve_until_the_deadline(
                 say(f"STAGE '{name}' FAILED. The submission from '{scoring.submitted}' stays in place.")
             raise
         stage, metric = graph.stages[name], metrics["stages"][name].get("metric")
-        idle = stage.reranks and 0 < len(test.data.queries) == len(scoring.missed[name])
+        idle = stage.reranks and len(scoring.missed[name]) > 0 and not _rescored(scoring, name, test)
         if metric is not None and not idle and (metric >= best or name == graph.predictors[-1]):
             began = time.monotonic()
             submission, scoring.submitted, best = write(name), name, metric
@@ -120,10 +124,10 @@ def _rescored(scoring: Scoring, name: str, test: Part) -> int:
 
 def _output(named: str | Path | None, source: Path, task: Task[Any], rehearsing: bool) -> Path:
     """The file to write, checked now and not after hours of scoring."""
-    path = Path(named or "rehearsal-" * rehearsing + task.submission_name)
+    path = Path(named or (f"rehearsal-{task.submission_name}" if rehearsing else task.submission_name)).expanduser()
     task.check_output(source, path.name)
-    if path.is_dir():
-        raise UserError(f"{path} is a folder. Name the file to write.")
+    if path.exists() and not path.is_file():
+        raise UserError(f"{path} is a folder or a device. Name the file to write.")
     if path.exists():
         if path.samefile(source) or (
             path.resolve().is_relative_to(source.resolve()) and path.name != task.submission_name

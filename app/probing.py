@@ -1,8 +1,6 @@
 """Times a few real steps of each stage on a small sample, and projects them to the whole run."""
 
-import tempfile
 import time
-from pathlib import Path
 
 from rankstack.cache import Cache
 from rankstack.fitting import Fitting
@@ -26,9 +24,9 @@ def probe(whole: Fitting) -> dict[str, dict[str, float]]:
     }
     graph = Graph(recipe.model_copy(update=update))
     test = whole.data.read_test()
-    with tempfile.TemporaryDirectory(prefix="rankstack-") as scratch:
+    with Cache.temporary() as cache:
         projections: dict[str, float] = {}
-        sample = Fitting(graph, whole.data.sampled(QUERIES_A_PART), Cache(Path(scratch)), projections)
+        sample = Fitting(graph, whole.data.sampled(QUERIES_A_PART), cache, projections)
         with sample.scoring:
             for name in graph.order:
                 if not any(graph.stages[each].fuses for each in graph.cascade(name)):
@@ -66,10 +64,7 @@ def _rows(name: str, data: TrainingData, graph: Graph) -> int:
 def _scoring_seconds(name: str, sample: Fitting) -> tuple[float, float]:
     """What a model spends once, such as on a catalogue, and what on each query."""
     graph, scoring = sample.graph, sample.scoring
-    first, second = (
-        scoring.reader(dict.fromkeys(graph.reads(name), part), part, for_training=False)(0).without_labels()
-        for part in sample.data.folds[:2]
-    )
+    first, second = (scoring.inputs(name, part)(0).without_labels() for part in sample.data.folds[:2])
     model = scoring.load(graph.stages[name].view(for_training=False), sample.model(name, 0))
     seconds = []
     for shard in (first, second):
@@ -84,7 +79,7 @@ def _scoring_seconds(name: str, sample: Fitting) -> tuple[float, float]:
 def _queries_scored(name: str, whole: Fitting, test_queries: int) -> int:
     graph, data = whole.graph, whole.data
     readers = [each for each in graph.order if name in graph.fit_reads(each) and not graph.stages[each].fuses]
-    validated = sum(len(data.folds[fold].data.queries) for fold in graph.reported_folds)
+    validated = sum(len(part.data.queries) for part in whole.validated)
     everything = sum(len(part.data.queries) for part in (*data.folds, *data.sets.values()))
     tested = test_queries * len(whole.final_models(name)) * (name in graph.predictors)
     return (everything if readers else validated) + tested

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import pandas as pd
@@ -10,9 +9,11 @@ import pandas as pd
 from rankstack import external, layering
 from rankstack.core.data import RankingSet, Side
 from rankstack.core.errors import UserError
+from rankstack.core.files import StrPath
 from rankstack.core.ordered import positions
 from rankstack.core.scores import Scores
 from rankstack.core.shard import Shard
+from rankstack.core.tables import as_text
 from rankstack.recipe import about
 from rankstack.saved_run import SavedRun
 from rankstack.stages.mixing import mean_of_folds
@@ -81,6 +82,8 @@ class Ranker:
         self.close()
 
     def _build(self, queries: pd.DataFrame, items: pd.DataFrame) -> RankingSet:
+        if self._catalogue is None and "pool" not in queries and "pool" not in items:  # then they form one
+            queries, items = queries.assign(pool=""), items.assign(pool="")
         data = external.with_item_text(self._task.from_tables(queries, items), self._item_text, keep_given=True)
         return replace(data, queries=self._as_in_training(data, "query"), items=self._as_in_training(data, "item"))
 
@@ -89,7 +92,7 @@ class Ranker:
         table, numbers = data.table(side), self._numbers[side]
         if lacking := [name for name in numbers if name not in data.numbers(side)]:
             raise UserError(f"each {side} needs a number as its {lacking[0]}.")
-        texts = {name: table[name].fillna("").astype(str) for name in data.fields(side) if name not in numbers}
+        texts = {name: as_text(table[name]) for name in data.fields(side) if name not in numbers}
         return table.assign(**texts)[[*table.columns.drop(numbers), *numbers]]
 
     def _in_catalogue(self, queries: pd.DataFrame) -> RankingSet:
@@ -117,14 +120,14 @@ class Ranker:
         return table.assign(**fields, row=data.column("query", "row", pairs["query"]))
 
 
-def load(run: str | Path, *overrides: str, **settings: Any) -> Ranker:
+def load(run: StrPath, *overrides: str, **settings: Any) -> Ranker:
     """Load a run or a bundle. Overrides are those of `predict`."""
     return Ranker(SavedRun(run), layering.read_overrides(overrides, settings))
 
 
 def _table(rows: Rows, side: str) -> pd.DataFrame:
     one_row = isinstance(rows, Mapping) and not any(map(pd.api.types.is_list_like, rows.values()))
-    table = pd.DataFrame(index=[0]) if isinstance(rows, str) else pd.DataFrame([rows] if one_row else rows)
+    table = pd.DataFrame([rows] if one_row or isinstance(rows, str) else rows)
     if table.empty or not all(isinstance(name, str) for name in table):
         raise UserError(f"expected at least one {side}, as a DataFrame or as dicts from field names to text.")
     return table.reset_index(drop=True)

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 
 import platformdirs
 import torch
-from pydantic import AfterValidator, Field, PositiveInt, SerializeAsAny
+from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny
 
 from rankstack import layering, registry
 from rankstack.backbones.runtime import Runtime
@@ -29,14 +29,15 @@ def default_cache() -> Path:
     return Path(os.environ.get("RANKSTACK_CACHE") or platformdirs.user_cache_dir("rankstack")).absolute()
 
 
-def _data_location(path: Path) -> Path:
-    return path if path == Path(SAMPLE) else path.expanduser().absolute()
+def _data_location(path: object) -> object:
+    """Before it is a Path, in which ./sample would be the same as sample."""
+    return Path(path).expanduser().absolute() if isinstance(path, str) and path != SAMPLE else path
 
 
 class Recipe(Settings):
     task: dict[str, Any]
     """The task's `name`, and its own settings. `task: eedi` is short for `task: {name: eedi}`."""
-    data: Annotated[Path, AfterValidator(_data_location)] | None = None
+    data: Annotated[Path, BeforeValidator(_data_location)] | None = None
     """The task's data folder, as downloaded. `sample` is the task's bundled sample."""
     output: Location | None = None
     """The run's folder; `runs/<recipe>` if not set."""
@@ -71,10 +72,15 @@ class Recipe(Settings):
         return cls.layered(layering.read_recipe(source), layering.read_overrides(overrides, settings or {}))
 
     @classmethod
+    def of(cls, values: layering.Values) -> Self:
+        """The inverse of `values`."""
+        return cls.layered(layering.escaped(values), {})
+
+    @classmethod
     def layered(cls, base: layering.Values, overrides: layering.Values) -> Self:
         values = layering.combine(base, overrides)
-        for key in values.keys() - cls.model_fields.keys():
-            raise unknown("setting", key, [*cls.model_fields, "extends"])
+        if strangers := values.keys() - cls.model_fields.keys():
+            raise unknown("setting", min(map(str, strangers)), [*cls.model_fields, "extends"])
         task = _task(values.get("task"))
         values["task"] = {"name": values["task"]["name"], **task.config.model_dump(mode="json")}
         for section in ("sets", "item_text", "stages"):

@@ -43,7 +43,7 @@ def record(
         for name, folders in models.items():
             for number, source in enumerate(folders):
                 shutil.copytree(source, staging / "models" / name / str(number))
-        validated = [fitting.data.folds[fold] for fold in graph.reported_folds]
+        validated = fitting.validated
         for name, validation in validations.items():
             _write_table(validation.units.reset_index(drop=True), staging / "validation" / f"{name}.parquet")
             write_json(staging / "validation" / f"{name}.worst.json", validation.worst)

@@ -1,6 +1,7 @@
 """Finds tasks and stage kinds by name: the bundled ones, and outside plugins by their entry points."""
 
 import inspect
+from collections.abc import Collection
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
@@ -16,6 +17,12 @@ from rankstack.stages.neural import stage_for
 
 def names(group: str) -> dict[str, EntryPoint]:
     return {point.name: point for point in entry_points(group=f"rankstack.{group}")}
+
+
+def outside_packages(task: str, kinds: Collection[str]) -> list[str]:
+    """The plugins that bring this task and these kinds of stage."""
+    points = [names("tasks")[task], *((names("heads") | names("stages"))[kind] for kind in kinds)]
+    return sorted({point.dist.name for point in points if point.dist} - {"rankstack"})
 
 
 def task_class(name: str) -> type[Task[Any]]:

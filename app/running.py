@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rankstack import display
+from rankstack import display, layering
 from rankstack.cache import Cache
 from rankstack.core.progress import say
 from rankstack.fitting import Fitting
@@ -24,6 +24,9 @@ class Run:
     submission: Path | None  # None where the data has no test set
     metrics: dict[str, Any]  # as in metrics.json
 
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
     @property
     def metric(self) -> float:
         """The validation metric of the submitted stage."""
@@ -42,18 +45,18 @@ class Run:
             for name, stage in self.metrics["stages"].items()
         ]
         folds = self.metrics["folds"]
+        written = self.submission or f"{self.folder}, with no submission, since the data has no test queries."
         return (
             f"{display.table(rows)}\n\nValidated on {self.metrics['queries']:,} queries in "
-            f"fold{'s' * (len(folds) > 1)} {', '.join(map(str, folds))}. "
-            f"'{self.metrics['submitted']}' predicts. Wrote {self.submission or self.folder}"
+            f"fold{'s' if len(folds) > 1 else ''} {', '.join(map(str, folds))}. "
+            f"'{self.metrics['submitted']}' predicts. Wrote {written}"
         )
 
 
 def run(recipe: str | Path, *overrides: str, **settings: Any) -> Run:
     """Train `recipe`, a bundled name or a YAML file, under `key=value` overrides and keyword settings."""
     loaded = Recipe.load(recipe, overrides, settings)
-    name = Path(recipe).stem if Path(recipe).is_file() else str(recipe).replace("/", "-")
-    return run_recipe(loaded, loaded.output or Path("runs", name).absolute())
+    return run_recipe(loaded, loaded.output or layering.default_output(recipe))
 
 
 def run_recipe(recipe: Recipe, folder: Path) -> Run:

@@ -13,7 +13,7 @@ from rankstack import layering
 from rankstack.backbones.api import KEY_VARIABLE
 from rankstack.backbones.config import BackboneConfig
 from rankstack.core.errors import UserError
-from rankstack.core.files import files_under, read_json, write_json
+from rankstack.core.files import StrPath, files_under, read_json, write_json
 from rankstack.core.settings import Affects
 from rankstack.graph import Graph
 from rankstack.recipe import Recipe, about
@@ -91,8 +91,8 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
 class SavedRun:
     """A run's folder, or a bundle's."""
 
-    def __init__(self, folder: str | Path, manifest: dict[str, Any] | None = None) -> None:
-        self.folder = Path(folder)
+    def __init__(self, folder: StrPath, manifest: dict[str, Any] | None = None) -> None:
+        self.folder = Path(folder).expanduser()
         if not (manifest or (self.folder / MANIFEST).is_file()):
             raise UserError(f"{folder} is not a saved run: it has no {MANIFEST}.")
         self.manifest = manifest or _read_manifest(self.folder)
@@ -158,6 +158,12 @@ class SavedRun:
 
     def _check_backbone(self, stage: str, backbone: BackboneConfig) -> None:
         """A model may have moved, but it must be the same. Between a folder and the hub, that can't be checked."""
+        was_trusted = self.manifest["recipe"]["stages"][stage]["backbone"].get("trust_remote_code")
+        if was_trusted and not backbone.trust_remote_code and backbone.has_own_code:
+            raise UserError(
+                f"the run used code that comes with '{backbone.model}'. "
+                f"If you trust it, pass stages.{stage}.backbone.trust_remote_code=true."
+            )
         saved = self.manifest["backbones"].get(stage)
         if saved and backbone.is_local == ("@" not in saved) and backbone.fingerprint() != saved:
             raise UserError(f"'{backbone.model}' is not the model that the run was made with.")

@@ -55,14 +55,11 @@ class Scoring:
         if (known := (name, part.key, part.blind_to, for_training, with_hardware)) not in self._keys:
             stage = self.graph.stages[name].view(for_training)
             read = [self.keys(each, part, for_training, with_hardware) for each in self.graph.reads(name)]
-            hardware = stage.backbone and (stage.backbone.engine, self.runtime.device_type, str(self.runtime.dtype))
-            if hardware and self.runtime.quantize_to_fit:
-                hardware = (*hardware[:2], f"{hardware[2]} in {self.runtime.process_count} x {self.runtime.card_bytes}")
             common = (
                 stage.config.affecting(Affects.SCORING),
                 part.key,
                 read,
-                with_hardware and hardware,
+                with_hardware and self._hardware(stage),
                 part.name == TEST and stage.test_fingerprint(),
             )
             self._keys[known] = [digest(model.key, common) for model in self.models(name, part)]
@@ -89,6 +86,9 @@ class Scoring:
 
         return self.cache.get(digest(keys), name, part.name, average)
 
+    def has(self, name: str, part: Part) -> bool:
+        return all(key in self.cache.uses for key in self.keys(name, part, for_training=False))
+
     def scores(self, name: str, part: Part) -> Iterator[tuple[RankingSet, Scores]]:
         folder = self.folder(name, part)
         return ((data, Scores.read(folder, number)) for number, data in enumerate(part.shards))
@@ -103,6 +103,10 @@ class Scoring:
             return Shard.of(part.shards[number], results, part.fold)
 
         return read
+
+    def inputs(self, name: str, part: Part, for_training: bool = False) -> Callable[[int], Shard]:
+        """Reads a shard with all that the stage reads when it is applied."""
+        return self.reader(dict.fromkeys(self.graph.reads(name), part), part, for_training)
 
     def release(self) -> None:
         """Free the loaded model's memory, and that of the processes that scored."""
@@ -138,6 +142,12 @@ class Scoring:
                 bar.update(size)
         return loading
 
+    def _hardware(self, stage: Stage[Any]) -> tuple[str, str, str] | None:
+        runtime, precision = self.runtime, str(self.runtime.dtype)
+        if runtime.quantize_to_fit:
+            precision += f" in {runtime.process_count} x {runtime.card_bytes}"
+        return (stage.backbone.engine, runtime.device_type, precision) if stage.backbone else None
+
     def _unload(self) -> None:
         if self._loaded:
             self._loaded.popitem()[1].close()
@@ -145,7 +155,7 @@ class Scoring:
 
     def _apply(self, stage: Stage[Any], fitted: Fitted, key: str, part: Part, for_training: bool) -> Path:
         def build(result: Path, _: Path) -> float:
-            read = self.reader(dict.fromkeys(self.graph.reads(stage.name), part), part, for_training)
+            read = self.inputs(stage.name, part, for_training)
             fitted.folder()
             with about(f"stages.{stage.name}"):
                 return self.fill(stage, fitted, part, read, result)

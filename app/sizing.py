@@ -41,16 +41,18 @@ def size_up(stage: Stage[Any], runtime: Runtime) -> tuple[dict[str, str], list[s
     given = Setting(Checkpoint(stage.backbone), runtime)
     columns, warnings = {}, []
     if getattr(stage.config, "train", None):
-        recomputing = ", checkpointing" * recomputes(given.checkpoint, runtime)
+        recomputing = ", checkpointing" if recomputes(given.checkpoint, runtime) else ""
         columns["GPU to train"] = display.size(given.training_bytes()) + recomputing
         warnings += _warn(f"training {stage.name}", given, Setting.training_bytes, _to_train(given, stage.name))
     if stage.makes != "a backbone":
         placement = place(given.checkpoint, runtime)
         copies = runtime.process_count // placement.cards
-        notes = [", 4 bits" * placement.quantize, f", split over {placement.cards}" * (placement.cards > 1)]
-        columns["GPU to score"] = "".join(
-            [display.size(placement.card_bytes), *notes, f", {copies} copies" * (copies > 1)]
-        )
+        notes = {
+            "4 bits": placement.quantize,
+            f"split over {placement.cards}": placement.cards > 1,
+            f"{copies} copies": copies > 1,
+        }
+        columns["GPU to score"] = ", ".join([display.size(placement.card_bytes), *filter(notes.get, notes)])
         warnings += _warn(f"scoring with {stage.name}", given, Setting.scoring_bytes, _to_score(given))
     return columns, warnings
 

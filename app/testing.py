@@ -24,7 +24,7 @@ RECALL = "recall"
 def check_task(name: str, data: str | Path = SAMPLE, **settings: Any) -> None:
     """Check the installed task of this name on a small data folder, under its own `settings`."""
     values = _recipe({"name": name, **settings}, data, {})
-    recipe = Recipe.layered(layering.escaped(values), {})
+    recipe = Recipe.of(values)
     task, path = recipe.plugin, recipe.data_path
     train = task.read_train(path)
     _require(len(train.labels), "read_train gives no labels.")
@@ -41,7 +41,7 @@ def check_task(name: str, data: str | Path = SAMPLE, **settings: Any) -> None:
         _require(test.labels.empty, "read_test gives labels.")
         for side in ("query", "item"):
             _require(set(test.fields(side)) == set(train.fields(side)), f"the two sets have different {side} fields.")
-        first, second = (task.decode(test, _scores(test, seed)) for seed in (0, 1))
+        first, second = (task.decode(test, random_scores(test, seed)) for seed in (0, 1))
         _require(not first.equals(second), "decode gives the same rows whatever the scores are.")
     with tempfile.TemporaryDirectory() as scratch:
         _run_and_predict(values, Path(scratch))
@@ -87,15 +87,15 @@ def _run_and_predict(values: dict[str, Any], scratch: Path) -> Run:
 
 
 def _check_metric(task: Task[Any], data: RankingSet) -> None:
-    right, wrong = (task.measure(data, _scores(data, 0, bonus)) for bonus in (30, -30))
+    right, wrong = (task.measure(data, random_scores(data, 0, bonus)) for bonus in (30, -30))
     _require({"value", "weight"} <= set(right), "measure needs the columns value and weight.")
     _require(right.index.isin(data.queries.index).all(), "measure must be indexed by query keys.")
     _require(np.isfinite(right.to_numpy(float)).all(), "measure gives a NaN.")
     _require(pooled(right) > pooled(wrong), "the metric isn't higher for the right answers than for wrong ones.")
 
 
-def _scores(data: RankingSet, seed: int, bonus: float = 0) -> Scores:
-    """Random, with a bonus for each right answer."""
+def random_scores(data: RankingSet, seed: int = 0, bonus: float = 0) -> Scores:
+    """For every item of each query's pool, with a bonus on the logit of a right answer."""
     pairs = data.queries[["pool"]].reset_index().merge(data.items[["pool"]].reset_index(), on="pool")
     right = np.isin(pair_keys(pairs["query"], pairs["item"]), pair_keys(data.labels["query"], data.labels["item"]))
     logits = np.random.default_rng(seed).normal(size=len(pairs)) + bonus * right

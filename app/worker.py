@@ -4,7 +4,6 @@ import os
 import sys
 from pathlib import Path
 
-from rankstack import layering
 from rankstack.cache import Cache
 from rankstack.child import die_with
 from rankstack.core.errors import UserError
@@ -18,7 +17,7 @@ from rankstack.recipe import Recipe, about
 
 def main(work: Path) -> None:
     order = read_json(work / ORDER)
-    graph, name = Graph(Recipe.layered(layering.escaped(order["recipe"]), {})), order["stage"]
+    graph, name = Graph(Recipe.of(order["recipe"])), order["stage"]
     try:
         job = Fitting(graph, TrainingData(graph), Cache(graph.recipe.cache)).job(name, order["fold"], work)
         with about(f"stages.{name}"):

@@ -17,12 +17,11 @@ from rankstack.backbones.config import BackboneConfig
 from rankstack.backbones.loading import in_nf4
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokens
-from rankstack.core.errors import UserError, require_extra
+from rankstack.core.errors import UserError
 from rankstack.core.files import files_under
 
 Method = Literal["nf4", "awq", "gptq"]
 
-EXTRAS = {"nf4": ("bitsandbytes", "bitsandbytes"), "awq": ("gptqmodel", "gptq"), "gptq": ("gptqmodel", "gptq")}
 # Named one by one, since a model's folder may also hold other formats, logs or credentials.
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 DESCRIPTIONS = [
@@ -34,12 +33,15 @@ DESCRIPTIONS = [
 
 def copy_base(config: BackboneConfig, target: Path, with_weights: bool = True) -> None:
     """Copy the configured model's files, other than those that `target` has already."""
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import errors, snapshot_download
 
-    patterns = DESCRIPTIONS + WEIGHTS * with_weights
+    patterns = DESCRIPTIONS + WEIGHTS if with_weights else DESCRIPTIONS
     source = config.model
     if not config.is_local:
-        source = snapshot_download(config.model, revision=config.revision, allow_patterns=patterns)
+        try:
+            source = snapshot_download(config.model, revision=config.revision, allow_patterns=patterns)
+        except (errors.HfHubHTTPError, errors.EntryNotFoundError) as error:
+            raise UserError(f"'{config.model}' can't be fetched to be copied: {str(error).splitlines()[0]}") from None
     for name, path in files_under(Path(source)).items():
         if any(fnmatch(name, pattern) for pattern in patterns) and not (target / name).exists():
             (target / name).parent.mkdir(parents=True, exist_ok=True)
@@ -59,10 +61,6 @@ def merge_adapter(checkpoint: Checkpoint) -> None:
     _save(adapted.merge_and_unload(), folder)
     for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
         (folder / name).unlink()
-
-
-def check_quantiser(method: Method) -> None:
-    require_extra(*EXTRAS[method], f"quantising to {method.upper()}")
 
 
 def quantize(folder: Path, method: Method, prompts: Sequence[Tokens], runtime: Runtime) -> None:

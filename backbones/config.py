@@ -1,13 +1,22 @@
 """Which pretrained model a stage uses, and how it is tuned."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import PositiveFloat, PositiveInt, model_validator
 
 from rankstack.core.errors import UserError, require_extra
 from rankstack.core.files import content_digest, read_json
 from rankstack.core.settings import Affects, Settings, Share
+
+
+class Package(NamedTuple):
+    module: str
+    extra: str  # of rankstack's, that brings it
+
+
+BITSANDBYTES, GPTQMODEL = Package("bitsandbytes", "bitsandbytes"), Package("gptqmodel", "gptq")
+QUANTISERS = {"nf4": BITSANDBYTES, "bitsandbytes": BITSANDBYTES, "awq": GPTQMODEL, "gptq": GPTQMODEL}
 
 
 class Lora(Settings):
@@ -27,7 +36,7 @@ class BackboneConfig(Settings):
     max_tokens: PositiveInt | None = None
     """The longest input; the model's own limit if not set. Fields shrink to fit, and wording never does."""
     dropout: Share | None = 0.0
-    """`null` keeps the checkpoint's. None at all is faster, and as good over a few epochs."""
+    """`null` keeps the checkpoint's. 0 is faster, and as good over a few epochs."""
     lora: Lora | None = None
     """Train an adapter in place of all weights."""
     quantize: Literal["nf4"] | None = None
@@ -59,21 +68,24 @@ class BackboneConfig(Settings):
         """Whether its config is at hand."""
         return (self.is_local or bool(self.revision)) and bool(model_file(self.model, self.revision, "config.json"))
 
+    @property
+    def has_own_code(self) -> bool:
+        config_file = model_file(self.model, self.revision, "config.json")
+        return bool(config_file and read_json(config_file).get("auto_map"))
+
     def fingerprint(self) -> str:
         """Names the weights: a folder's content or a hub commit."""
         return content_digest(Path(self.model)) if self.is_local else f"{self.model}@{self.revision}"
 
     def check_extras(self, trains: bool = False) -> None:
         if self.quantize:
-            require_extra("bitsandbytes", "bitsandbytes", "backbone.quantize")
+            require_extra(*BITSANDBYTES, "backbone.quantize")
         if self.engine == "vllm":
             require_extra("vllm", "vllm", "backbone.engine=vllm")
         if (trains or self.engine != "vllm") and (config_file := model_file(self.model, self.revision, "config.json")):
             method = (read_json(config_file).get("quantization_config") or {}).get("quant_method")
-            if method in ("awq", "gptq"):
-                require_extra("gptqmodel", "gptq", f"loading {method.upper()} weights")
-            elif method == "bitsandbytes":
-                require_extra("bitsandbytes", "bitsandbytes", "loading NF4 weights")
+            if method in QUANTISERS:
+                require_extra(*QUANTISERS[method], "loading quantised weights")
 
     def pinned(self) -> Self:
         """These settings with an absolute path or an exact commit. Fetches only the model's config."""

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from rankstack.backbones.checkpoint import Checkpoint
+from rankstack.backbones.config import BITSANDBYTES
 from rankstack.backbones.memory import Placement, place
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.errors import require_extra
@@ -28,7 +29,7 @@ def load_model(
             "max_memory": dict.fromkeys(range(placement.cards), int(runtime.card_bytes)),
         }
     if checkpoint.config.quantize or placement.quantize:
-        require_extra("bitsandbytes", "bitsandbytes", "loading a model in 4 bits")
+        require_extra(*BITSANDBYTES, "loading a model in 4 bits")
         arguments["quantization_config"] = in_nf4(dtype)
     if auto_class.endswith("Classification"):
         arguments["ignore_mismatched_sizes"] = True  # a head with other labels is replaced

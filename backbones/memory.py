@@ -96,11 +96,9 @@ def place(checkpoint: Checkpoint, runtime: Runtime) -> Placement:
     working = CUDA_OVERHEAD + FRAGMENTATION * shape.layer_bytes(size) * runtime.batch_tokens
     may_quantize = runtime.quantize_to_fit and not checkpoint.quantization and checkpoint.config.engine != "vllm"
     adapter = 4 * shape.trained if checkpoint.config.lora else 0
-    choices = [
-        Placement(cards, quantize, working + (weights + adapter) / cards)
-        for quantize in (False, True)[: 1 + may_quantize]
-        for weights in [shape.weight_bytes(size, quantize or bool(checkpoint.quantization))]
-        for cards in range(1, total + 1)
-        if total % cards == 0
-    ]
+    choices = []
+    for quantize in (False, True) if may_quantize else (False,):
+        weights = shape.weight_bytes(size, quantize or bool(checkpoint.quantization)) + adapter
+        splits = [cards for cards in range(1, total + 1) if total % cards == 0]
+        choices += [Placement(cards, quantize, working + weights / cards) for cards in splits]
     return next((each for each in choices if each.card_bytes <= runtime.card_bytes), choices[-1])

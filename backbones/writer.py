@@ -49,9 +49,12 @@ class WriterConfig(Settings):
             self.api.key()
         if self.backbone:
             self.backbone.check_extras()
+            Tokenizer(Checkpoint(self.backbone))  # better to fail now than after the stages before it
 
     def author(self) -> object:
-        return self.api.model if self.api else self.backbone and (self.backbone.fingerprint(), self.backbone.quantize)
+        if self.backbone:
+            return self.backbone.fingerprint(), self.backbone.quantize, self.backbone.max_tokens
+        return self.api and self.api.model
 
 
 class Writer:

@@ -15,11 +15,12 @@ class Runs:
 
     def __init__(self, keys: Array) -> None:
         self.starts: Array = np.flatnonzero(np.r_[True, keys[1:] != keys[:-1]][: len(keys)])
-        self.sizes: Array = np.diff(np.r_[self.starts, len(keys)])
+        self.bounds: Array = np.r_[self.starts, len(keys)]
+        self.sizes: Array = np.diff(self.bounds)
         self.keys: Array = keys[self.starts]
 
     def slices(self) -> list[slice]:
-        return [slice(*bounds) for bounds in pairwise([*self.starts.tolist(), int(self.sizes.sum())])]
+        return [slice(*bounds) for bounds in pairwise(self.bounds.tolist())]
 
     def spread(self, per_run: Array) -> Array:
         """Repeat each run's value on all of its rows."""

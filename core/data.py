@@ -52,6 +52,10 @@ class RankingSet:
         so the order in which they came can reach no score, batch or tie.
         """
         shared = "pool" not in items
+        if ordered and (shared or (labels is not None and "position" not in labels)):
+            raise UserError(
+                "an ordered set needs a pool column on its queries and items, and a position on its labels."
+            )
         queries, items = _checked(queries, "query"), _checked(items, "item")
         pools = pd.Index(items["pool_id"].unique()).sort_values()
         items["pool"] = pools.get_indexer(items["pool_id"]).astype(np.int32)
@@ -131,6 +135,10 @@ class RankingSet:
     def column(self, side: Side, name: str, keys: Any) -> Array:
         return np.asarray(self.table(side)[name].array.take(self.rows(side, keys)))
 
+    def places(self, items: Any) -> tuple[Array, Array]:
+        """Each of these items' place in its ordered pool, and the pool's size."""
+        return self.column("item", "place", items), self.column("item", "item_count", items)
+
     def select(self, keep: Any) -> Self:
         """The queries where the mask `keep` holds, with their pools and labels."""
         queries = self.queries[np.asarray(keep)]
@@ -165,16 +173,15 @@ class RankingSet:
         """Consecutive subsets small enough to score in memory. None splits siblings or a pool of its own."""
         if self.shared:
             runs = Runs(self.queries["siblings"].to_numpy())
-            bounds = np.r_[runs.starts, len(self.queries)]
+            bounds = runs.bounds
             cuts = chunks(runs.sizes, QUERIES_A_SHARD)
             return [self._slice(slice(bounds[cut.start], bounds[cut.stop]), self.items) for cut in cuts]
         runs = Runs(self.items["pool"].to_numpy())
-        item_bounds = np.r_[runs.starts, len(self.items)]
         bounds = np.r_[self.queries["pool"].to_numpy().searchsorted(runs.keys), len(self.queries)]
         return [
             self._slice(
                 slice(bounds[cut.start], bounds[cut.stop]),
-                self.items.iloc[item_bounds[cut.start] : item_bounds[cut.stop]],
+                self.items.iloc[runs.bounds[cut.start] : runs.bounds[cut.stop]],
             )
             for cut in chunks(np.diff(bounds) * runs.sizes, PAIRS_A_SHARD)
         ]
@@ -240,4 +247,5 @@ def _keyed_labels(labels: pd.DataFrame | None, queries: pd.DataFrame, items: pd.
         labels[side] = keys.astype(np.int32)
     if (queries["pool"].to_numpy()[labels["query"]] != items["pool"].to_numpy()[labels["item"]]).any():
         raise UserError("a label joins a query to an item of another pool.")
-    return labels[labels["relevance"] > 0].sort_values(["query", "item"], ignore_index=True)
+    labels = labels[labels["relevance"] > 0].sort_values(["query", "item", "relevance"])
+    return labels.drop_duplicates(["query", "item"], keep="last", ignore_index=True)

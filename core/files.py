@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,8 @@ from typing import Any
 from rankstack.core.errors import UserError
 
 MAX_TEXT_FILE_BYTES = 2**31
+
+StrPath = str | os.PathLike[str]
 
 
 def read_text(path: Path, max_bytes: int = MAX_TEXT_FILE_BYTES) -> str:

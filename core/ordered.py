@@ -16,7 +16,8 @@ DECIMALS = 8  # rounding must not break ties
 
 def centres(data: RankingSet, items: Any) -> Array:
     """The middle of each item's interval."""
-    return np.asarray((data.column("item", "place", items) + 0.5) / data.column("item", "item_count", items))
+    place, count = data.places(items)
+    return np.asarray((place + 0.5) / count)
 
 
 def distribution(scores: Scores) -> tuple[Array, Array]:
@@ -34,7 +35,7 @@ def quantiles(data: RankingSet, scores: Scores, *levels: float) -> list[Array]:
     for level in levels:
         rows = runs.starts + np.minimum(runs.sum(reached < level).astype(int), runs.sizes - 1)
         inside = (1 - (reached[rows] - level) / mass[rows]).clip(1e-3, 1 - 1e-3)  # never on a boundary
-        place, count = (data.column("item", name, items[rows]) for name in ("place", "item_count"))
+        place, count = data.places(items[rows])
         found.append(((place + inside) / count).round(DECIMALS))
     return found
 

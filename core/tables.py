@@ -39,7 +39,7 @@ class Table:
 
     def ids(self, column: str, *, unique: bool = False, optional: bool = False) -> pd.Series:
         """A column of identifiers. Spreadsheets and pandas write 12 as 12.0, so both read as `12`."""
-        ids = self.rows[column].astype(str).str.strip().str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
+        ids = self.rows[column].astype(str).str.strip().str.replace(r"^(\d+)(?:\.0+|,00?)$", r"\1", regex=True)
         if not optional:
             self.refuse(ids == "", column, "is empty. Fill it in or remove the row.")
         if unique:
@@ -72,13 +72,21 @@ def table_of(found: pd.DataFrame, path: Path, columns: Sequence[str], optional: 
         if header.count(_plain(name)) > 1:
             raise UserError(f"{path}: more than one column is called {name}. Remove or rename the others.")
         if _plain(name) in header:
-            cells = found.iloc[:, header.index(_plain(name))]
-            selected[name] = cells.astype(object).where(cells.notna(), "").astype(str).str.normalize("NFC")
+            selected[name] = as_text(found.iloc[:, header.index(_plain(name))])
         elif name in columns:
             raise UserError(
                 f"{path}: no column is called {name}. It has: {', '.join(map(str, found.columns))[:300] or 'none'}."
             )
-    return Table(path, pd.DataFrame(selected, index=found.index))
+    table = Table(path, pd.DataFrame(selected, index=found.index))
+    for name, cells in selected.items():
+        table.refuse(
+            cells.str.len() > MAX_CELL_CHARACTERS, name, f"is over the limit of {MAX_CELL_CHARACTERS:,} characters."
+        )
+    return table
+
+
+def as_text(cells: pd.Series) -> pd.Series:
+    return cells.astype(object).where(cells.notna(), "").astype(str).str.normalize("NFC")
 
 
 def _plain(name: object) -> str:
@@ -105,7 +113,13 @@ def _read_json_lines(path: Path) -> pd.DataFrame:
                 raise UserError(f"{path}, row {number}: broken JSON ({error.msg}).") from None
             if not isinstance(records[number], dict):
                 raise UserError(f"{path}, row {number}: expected one JSON object a line.")
+            records[number] = {name: _whole_characters(value) for name, value in records[number].items()}
     return pd.DataFrame(list(records.values()), index=list(records), dtype=object)
+
+
+def _whole_characters(value: object) -> object:
+    """JSON can hold half an emoji, which UTF-8 can't."""
+    return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 
 def _read_csv(path: Path, columns: Sequence[str]) -> pd.DataFrame:

@@ -7,8 +7,10 @@ from typing import ClassVar, Generic
 import pandas as pd
 
 from rankstack.core.data import BOOKKEEPING, RankingSet
+from rankstack.core.errors import UserError
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Settings, SettingsT
+from rankstack.core.tables import as_text
 
 
 class Task(ABC, Generic[SettingsT]):
@@ -38,13 +40,13 @@ class Task(ABC, Generic[SettingsT]):
     @abstractmethod
     def read_train(self, path: Path) -> RankingSet: ...
 
-    @abstractmethod
     def read_test(self, path: Path) -> RankingSet:
         """The queries to predict for. It must read no labels."""
+        raise UserError("this task has no test set.")
 
     def has_test(self, path: Path) -> bool:
         """Whether training data at `path` comes with a test set. A run without one writes no submission."""
-        return True
+        return type(self).read_test is not Task.read_test
 
     @abstractmethod
     def measure(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
@@ -63,10 +65,13 @@ class Task(ABC, Generic[SettingsT]):
         return data.queries[[]]
 
     def from_tables(self, queries: pd.DataFrame, items: pd.DataFrame) -> RankingSet:
-        """A set from rows that a user passes in Python, which may lack ids. Each query keeps its `row` number."""
+        """A set from rows that a user passes in Python, which may lack ids. Each query keeps its `row` number.
+
+        A task with ordered pools, or with fields that its readers work out, has to override this.
+        """
         queries, items = (table.assign(id=table.get("id", table.index)) for table in (queries, items))
         text = queries.select_dtypes(exclude=["number", "bool"]).columns.difference(BOOKKEEPING)
-        cleaned = {name: self.clean(queries[name].fillna("").astype(str).str.normalize("NFC")) for name in text}
+        cleaned = {name: self.clean(as_text(queries[name])) for name in text}
         return RankingSet.build(queries.assign(**cleaned, row=queries.index), items)
 
     def check_output(self, source: Path, name: str) -> None:

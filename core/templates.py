@@ -88,6 +88,10 @@ class Template:
                 columns.append(map(Piece, _values(data, side, part, keys[side]), repeat(part.budget)))
         return list(map(list, zip(*columns, strict=True))) if columns else [[] for _ in range(count)]
 
+    def own_drafts(self, data: RankingSet, keys: Any) -> list[Draft]:
+        """For keys of the template's own side."""
+        return self.drafts(data, queries=keys) if self.side == "query" else self.drafts(data, items=keys)
+
     def _side_of(self, slot: Slot, fields: Mapping[Side, Collection[str]]) -> Side:
         having = [side for side in (self.side, *fields) if slot.field in fields.get(side, ())]
         side: Side = slot.side or (having[0] if having else self.side)
@@ -97,8 +101,8 @@ class Template:
 def _values(data: RankingSet, side: Side, slot: Slot, keys: Any) -> list[str]:
     keys, inside = np.asarray(keys), np.ones(len(keys), bool)
     if slot.offset:
-        place = data.column("item", "place", keys) + slot.offset
-        inside = (place >= 0) & (place < data.column("item", "item_count", keys))
+        place, count = data.places(keys)
+        inside = (place + slot.offset >= 0) & (place + slot.offset < count)
         keys = np.where(inside, keys + slot.offset, keys)
     values = data.column(side, slot.field, keys).astype(object)
     return list(map(str, np.where(inside & pd.notna(values), values, "")))

@@ -81,9 +81,9 @@ class Grid(Reranker[GridConfig]):
             for outputs in self._read(inputs):
                 terms.append(cross_entropy(outputs.pointer, self.tensor(sheet.target)))
                 if data.ordered:
-                    count = data.column("item", "item_count", sheet.items[:1])[0]
-                    places = self.tensor(data.column("item", "place", sheet.items))
-                    terms.append(self._order_loss(outputs, self.tensor(sheet.positions(data) * count), places))
+                    places, counts = data.places(sheet.items)
+                    truth = sheet.positions(data) * counts[0]
+                    terms.append(self._order_loss(outputs, self.tensor(truth), self.tensor(places)))
             return torch.stack(terms).sum() * (process.total / len(batch.slates) / len(self.networks))
 
         sheets = map(Sheet.of, process.share(families(data, batch.slates)))
@@ -96,9 +96,10 @@ class Grid(Reranker[GridConfig]):
             probability = torch.stack([each.pointer.softmax(1) for each in members]).mean(0)
             pairs.append(sheet.pairs(score=probability.clamp(min=1e-30).log().cpu().numpy()))
             if data.ordered:
-                before, order = (torch.stack([each[part].sigmoid() for each in members]).mean(0) for part in (1, 2))
+                before = torch.stack([each.before.sigmoid() for each in members]).mean(0)
+                order = torch.stack([each.order.sigmoid() for each in members]).mean(0)
                 columns, inside = _decode(*(each.cpu().numpy() for each in (probability, before, order)))
-                place, count = (data.column("item", name, sheet.items[columns]) for name in ("place", "item_count"))
+                place, count = data.places(sheet.items[columns])
                 positions.append(pd.DataFrame({"position": (place + inside) / count}, index=sheet.queries))
         return Verdict(pd.concat(pairs), pd.concat(positions) if positions else None)
 
@@ -126,7 +127,7 @@ class Grid(Reranker[GridConfig]):
         queries = _squashed(data.numbers("query").to_numpy()[data.rows("query", sheet.queries)])
         items = _squashed(data.numbers("item").to_numpy()[data.rows("item", sheet.items)])
         if data.ordered:
-            place, count = (data.column("item", name, sheet.items) for name in ("place", "item_count"))
+            place, count = data.places(sheet.items)
             items = np.column_stack([items, ordered.centres(data, sheet.items), place == 0, place == count - 1])
         query_vectors, item_vectors = (
             [shard.inputs[name].vectors(side, keys) for name in self.config.vectors]
@@ -160,7 +161,7 @@ def _friends(cosines: Array, sharpness: float) -> Array:
 def _channels(sheet: Sheet, scores: Scores, friends: list[Array], is_ordered: bool) -> list[Array]:
     """One stage's view of each cell, and of the same item for like queries."""
     queries, items, *columns = (scores.pairs[name].to_numpy() for name in ("query", "item", "probability", "score"))
-    probability, raw = (sheet.spread(queries, items, column, 0) for column in columns)
+    probability, raw = (sheet.spread(queries, items, column) for column in columns)
     logs = np.log(probability.clip(FLOOR))
     standard = (logs - logs.mean(1, keepdims=True)) / (logs.std(1, keepdims=True) + 0.1) / 2
     channels = [

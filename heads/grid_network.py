@@ -35,7 +35,8 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, inputs: Inputs, ordered: bool) -> Self:
-        cells, queries, items, query_pairs, vectors = (each.shape[-1] for each in inputs[1:6])
+        tables = (inputs.cells, inputs.queries, inputs.items, inputs.query_pairs, inputs.query_vectors)
+        cells, queries, items, query_pairs, vectors = (each.shape[-1] for each in tables)
         return cls(cells, queries, items, query_pairs, vectors, ordered)
 
 

@@ -63,12 +63,7 @@ class Listwise(PromptedReranker[ListwiseConfig]):
         for query, items in self.drafts(data, slates, training):
             prompt = [Piece(f"{self.config.instruction}\n\n"), *query, Piece("\n")]
             for letter, item in zip(LETTERS, items, strict=False):
-                # One line a field, so that no text can pass for another option.
-                on_one_line = (piece._replace(text=" ".join(piece.text.splitlines())) for piece in item)
-                prompt += [
-                    Piece(f"\n{letter}. "),
-                    *(new if new.budget else old for old, new in zip(item, on_one_line, strict=True)),
-                ]
+                prompt += [Piece(f"\n{letter}. "), *(_on_one_line(piece) if piece.budget else piece for piece in item)]
             prompts.append([*prompt, Piece(f"\n\n{self.config.question}")])
         return [[tokens] for tokens in self.tokenizer.chat(prompts)]
 
@@ -118,7 +113,9 @@ class Listwise(PromptedReranker[ListwiseConfig]):
         shown = [_showing(slate, order) for slate, own in zip(slates, orders, strict=True) for order in own]
         answers = iter(self.logits(self.sequences(data, shown, training=False), shown))
         return [
-            logsumexp([next(answers).log_softmax(0).cpu().numpy()[np.argsort(order)] for order in own], 0, 1 / len(own))
+            logsumexp(
+                [next(answers).log_softmax(0).cpu().numpy()[np.argsort(order)] for order in own], axis=0, b=1 / len(own)
+            )
             for own in orders
         ]
 
@@ -127,5 +124,12 @@ def _showing(slate: Slate, places: Array) -> Slate:
     return replace(slate, items=slate.items[places], prior=slate.prior[places])
 
 
+def _on_one_line(field: Piece) -> Piece:
+    """So that no text can pass for another option."""
+    return field._replace(text=" ".join(field.text.splitlines()))
+
+
 def _order(count: int, nth: int) -> Array:
-    return np.arange(count)[:: 1 - 2 * nth] if nth < 2 else np.random.default_rng(nth).permutation(count)
+    if nth >= 2:
+        return np.random.default_rng(nth).permutation(count)
+    return np.arange(count)[::-1] if nth else np.arange(count)

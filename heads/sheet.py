@@ -43,19 +43,19 @@ class Sheet:
         keys = {"query": self.queries.repeat(len(self.items)), "item": np.tile(self.items, len(self.queries))}
         return pd.DataFrame(keys | {name: table.ravel() for name, table in tables.items()})
 
-    def spread(self, queries: Array, items: Array, values: Array, missing: float) -> Array:
+    def spread(self, queries: Array, items: Array, values: Array) -> Array:
         """A queries-by-items table of values that are listed by pair, in ascending order of query."""
         rows = slice(*queries.searchsorted(np.array([self.queries[0], self.queries[-1] + 1], queries.dtype)))
         queries, items, values = queries[rows], items[rows], values[rows]
         row, column = self.queries.searchsorted(queries), self.items.searchsorted(items).clip(max=len(self.items) - 1)
         inside = (self.queries[row] == queries) & (self.items[column] == items)
-        table = np.full(self.prior.shape, missing, np.float32)
+        table = np.zeros(self.prior.shape, np.float32)
         table[row[inside], column[inside]] = values[inside]
         return table
 
     def relevance(self, data: RankingSet) -> Array:
         queries, items, relevance = (data.labels[name].to_numpy() for name in ("query", "item", "relevance"))
-        return self.spread(queries, items, relevance, 0)
+        return self.spread(queries, items, relevance)
 
     def positions(self, data: RankingSet) -> Array:
         queries = data.labels["query"].to_numpy()

@@ -108,7 +108,7 @@ class TwoTower(Retriever[TwoTowerConfig]):
 
     def _distinct(self, data: RankingSet, side: Side, keys: Array) -> tuple[list[Tokens], Array]:
         """The distinct texts of these rows, and which one each row has."""
-        drafts = self.templates[side].drafts(data, **{"queries" if side == "query" else "items": keys})
+        drafts = self.templates[side].own_drafts(data, keys)
         copies, distinct = pd.factorize(pd.Series(map(tuple, drafts), dtype=object))
         return self.embedder.tokenise(distinct, side), copies
 

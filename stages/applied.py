@@ -79,7 +79,7 @@ class Rerank(HeadModel):
         if not slates:
             return earlier.passed_on()
         families = Runs(shard.data.column("query", "siblings", [slate.query for slate in slates]))
-        bounds = np.r_[families.starts, len(slates)]
+        bounds = families.bounds
         verdicts = []
         with progress("reranking", len(slates), "queries") as bar:
             for cut in chunks(families.sum(np.array([len(slate.items) for slate in slates])), PAIRS_AT_ONCE):

@@ -14,6 +14,7 @@ from rankstack.backbones.config import BackboneConfig
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
 from rankstack.core.data import RankingSet, Side
+from rankstack.core.errors import UserError
 from rankstack.core.fields import Field
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects, Settings, Share
@@ -203,6 +204,8 @@ class Stage(ABC, Generic[ConfigT]):
 
     def check_offline(self) -> None:
         """Refuse to be exported, if scoring new queries takes more than its saved model."""
+        if self.backbone and self.backbone.trust_remote_code and self.backbone.has_own_code:
+            raise UserError(f"'{self.backbone.model}' needs code of its own, which a bundle never runs.")
 
     def check_online(self) -> None:
         """Refuse to rank queries as they come, if it needs a whole set at once."""

@@ -16,6 +16,7 @@ from rankstack.core.scores import PAIR_TYPES, Scores
 from rankstack.stages.mixing import floored_log_probability
 
 TOP_ITEMS = 3
+COUNTS = ("query_count", "item_count")
 
 Columns = dict[str, Array]
 
@@ -44,7 +45,8 @@ def pair_features(data: RankingSet, inputs: Mapping[str, Scores], pairs: pd.Data
     summary = summary.drop(columns=[name for name in summary if name.endswith("_shift")])
     columns: Columns = {name: values.to_numpy()[query_rows] for name, values in summary.items()}
     item_rows = data.rows("item", items)
-    columns |= {name: values.to_numpy()[item_rows] for name, values in data.numbers("item").items()}
+    for name, values in data.numbers("item").items():  # both sides have the pool's two counts, with one value
+        columns[f"item.{name}" if name in columns and name not in COUNTS else name] = values.to_numpy()[item_rows]
     if data.ordered:
         columns["centre"] = ordered.centres(data, items)
         columns["items_after"] = columns["item_count"] - 1 - columns["place"]

@@ -63,6 +63,9 @@ def mean_of_folds(rankings: Sequence[Scores]) -> Scores:
         {name: pd.DataFrame(union.column(name, np.nan)).mean(axis=1) for name in names}, dtype="float32"
     )
     pairs = pairs.assign(probability=union.column("probability", 0).mean(1), rescored=pairs["rescored"] > 0)
+    # Where only some folds got to a pair, the others' scores are an earlier stage's, on another scale.
+    own = pd.DataFrame(np.where(union.column("rescored", 0), union.column("score", 0), np.nan)).mean(axis=1)
+    pairs["score"] = own.fillna(pairs["score"])
     pairs.insert(0, "item", union.item)
     pairs.insert(0, "query", union.query)
     skipped_rank = np.nanmean(union.gather([each.ranks for each in rankings], np.nan), 1)

@@ -16,12 +16,12 @@ from rankstack.heads.language import MaskedLanguageModel, Texts
 from rankstack.stages.base import Job, Stage, StageConfig
 from rankstack.stages.neural import train_and_save
 from rankstack.trainers.loop import Course
-from rankstack.trainers.schedule import Schedule
+from rankstack.trainers.schedule import Schedule, TextSchedule
 
 
 class MlmConfig(TextHeadConfig, StageConfig):
     mask_share: Annotated[float, Field(gt=0, lt=1)] = 0.15
-    train: Schedule = Schedule()
+    train: TextSchedule = Schedule()
     """Its batch size counts texts."""
 
 

@@ -24,7 +24,7 @@ from rankstack.heads.language import Reasoner, Texts
 from rankstack.stages.base import TRAIN, Job, Model, Stage, StageConfig
 from rankstack.stages.neural import train_and_save
 from rankstack.trainers.loop import Course
-from rankstack.trainers.schedule import Schedule
+from rankstack.trainers.schedule import Schedule, TextSchedule
 
 CATALOGUE, TUNED = "catalogue.json", "tuned"
 
@@ -35,7 +35,7 @@ class ReasonConfig(WriterConfig, StageConfig):
     """A template. It can read only its own side's fields, so it never sees a label."""
     target: str | None = None
     """With `train`, the text to imitate, such as a larger model's field."""
-    train: Schedule | None = None
+    train: TextSchedule | None = None
 
     @model_validator(mode="after")
     def _can_train(self) -> Self:
@@ -51,7 +51,9 @@ class Reason(Stage[ReasonConfig]):
 
     @property
     def training_sets(self) -> list[str]:
-        return self.config.train.data if self.config.train else [TRAIN] * (self.config.side == "item")
+        if self.config.train:
+            return self.config.train.data
+        return [TRAIN] if self.config.side == "item" else []
 
     def templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
         return [(Template(self.config.prompt, self.config.side), (self.config.side,))]
@@ -73,6 +75,7 @@ class Reason(Stage[ReasonConfig]):
         return super().checkpoint(folder / TUNED)
 
     def check_offline(self) -> None:
+        super().check_offline()
         if self.config.api and self.config.side == "query":
             raise UserError("it calls a server for each query. Tune a local model on its text, with target and train.")
 
@@ -89,8 +92,7 @@ class Reason(Stage[ReasonConfig]):
         return Reasoning(self, folder, runtime)
 
     def drafts(self, template: str, data: RankingSet, keys: Array) -> list[Draft]:
-        side = self.config.side
-        return Template(template, side).drafts(data, *((keys, None) if side == "query" else (None, keys)))
+        return Template(template, self.config.side).own_drafts(data, keys)
 
     def _tune(self, job: Job, schedule: Schedule, folder: Path) -> None:
         config, data = self.config, job.rows().data

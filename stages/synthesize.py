@@ -25,7 +25,6 @@ FIELD_TOKENS = 256
 
 
 class Judge(WriterConfig):
-    max_new_tokens: PositiveInt = 256
     instruction: str = "Check that the query is sound, and that the item is really its answer."
 
 
@@ -73,8 +72,8 @@ class Synthesize(Stage[SynthesizeConfig]):
     def check(self, data: RankingSet, folds: pd.Series) -> None:
         if not data.shared:
             raise UserError("synthesize writes queries for a catalogue that all queries share, and this task has none.")
-        for field in self.config.fields.keys() - data.fields("query"):
-            raise unknown("query field", field, data.fields("query"))
+        if strangers := self.config.fields.keys() - data.fields("query"):
+            raise unknown("query field", min(strangers), data.fields("query"))
 
     def check_environment(self) -> None:
         for writer in filter(None, [self.config, self.config.judge]):

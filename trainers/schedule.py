@@ -1,10 +1,10 @@
 """How long and how fast a model trains, and which rows make up each step."""
 
 import math
-from typing import Self
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rankstack.core.arrays import Array, Runs, chunks
 from rankstack.core.settings import Settings, Share
@@ -61,3 +61,12 @@ class Schedule(Settings):
                 members = np.unique(drawn[cut])
                 steps.append(np.concatenate([runs.starts[unit] + np.arange(runs.sizes[unit]) for unit in members]))
         return steps
+
+
+def _without_a_metric(schedule: Schedule) -> Schedule:
+    if schedule.patience or schedule.oversample:
+        raise ValueError("patience and oversample go by the task's metric, which this stage doesn't have.")
+    return schedule
+
+
+TextSchedule = Annotated[Schedule, AfterValidator(_without_a_metric)]

@@ -23,14 +23,14 @@ OPENINGS = {
 def readable(table: pd.DataFrame) -> list[dict[str, str]]:
     rows = []
     for row in table.itertuples():
-        clear = row.low > 0 or row.high < 0
+        star = "* " if row.low > 0 or row.high < 0 else ""
         rows.append(
             {
                 "task": row.task,
                 "system": row.system,
                 "metric": row.metric,
                 "value": f"{row.value:.4f}" + (f" ± {row.seed_deviation:.4f}" if row.seeds > 1 else ""),
-                "difference": "baseline" if pd.isna(row.difference) else "* " * clear + f"{row.difference:+.4f}",
+                "difference": "baseline" if pd.isna(row.difference) else f"{star}{row.difference:+.4f}",
                 "interval": "" if pd.isna(row.low) else f"{row.low:+.4f} to {row.high:+.4f}",
                 "training": display.duration(row.training_seconds),
                 "queries/s": f"{row.queries_per_second:,.{0 if row.queries_per_second >= 100 else 1}f}",
@@ -42,12 +42,14 @@ def readable(table: pd.DataFrame) -> list[dict[str, str]]:
 
 
 def notes(table: pd.DataFrame) -> list[str]:
-    count = table["difference"].notna().sum()
-    together = f"The {count} intervals hold together" if count > 1 else "The interval holds"
-    intervals = (
-        f"{together} with {CONFIDENCE:.0%} confidence, by a paired bootstrap over fold groups; * leaves out zero."
-    )
-    return [intervals] * bool(count) + ["± is the standard deviation over seeds."] * bool(table["seeds"].max() > 1)
+    found = []
+    if count := table["difference"].notna().sum():
+        holding = f"The {count} intervals hold together" if count > 1 else "The interval holds"
+        method = "by a paired bootstrap over fold groups"
+        found.append(f"{holding} with {CONFIDENCE:.0%} confidence, {method}; * leaves out zero.")
+    if table["seeds"].max() > 1:
+        found.append("± is the standard deviation over seeds.")
+    return found
 
 
 def check_output(path: Path) -> None:

@@ -45,7 +45,7 @@ class StudyConfig(Settings):
     backbones: Axis = Field(default_factory=dict)
     """Models, or `backbone` sections. Each in turn is `${vars.backbone}`."""
     overrides: Annotated[dict[str, Values], BeforeValidator(_by_name)] = Field(default_factory=dict)
-    """Named changes to the recipe. Include an empty one to keep the recipe as it is."""
+    """Named changes to the recipe. One that adds a stage has it measured. Include an empty one for no change."""
     seeds: Annotated[list[NonNegativeInt], Field(min_length=1)] = [0]  # noqa: RUF012 - pydantic copies defaults
     """A system's scores are averaged over them."""
     baseline: str | None = None
@@ -77,18 +77,18 @@ class Study:
     @classmethod
     def load(cls, source: str | Path, overrides: Values) -> Self:
         path = layering.locate(source, shelf=layering.STUDIES)
-        layers = [layering.read_recipe(path, shelf=layering.STUDIES), dict(overrides)]
-        for key in {*layers[0], *overrides} - {*StudyConfig.model_fields, *Recipe.model_fields}:
-            raise unknown("setting", key, {*StudyConfig.model_fields, *Recipe.model_fields} - {"seed"})
-        if "seed" in layers[0] | overrides:
+        from_file = layering.read_recipe(path, shelf=layering.STUDIES)
+        keys, known = from_file.keys() | overrides.keys(), {*StudyConfig.model_fields, *Recipe.model_fields}
+        if "seed" in keys:
             raise UserError("seed: a study takes a list, as in seeds=[1].")
-        own = [{key: layer.pop(key) for key in StudyConfig.model_fields if key in layer} for layer in layers]
-        own[0] = {key: _by_name(value) if key != "seeds" else value for key, value in own[0].items()}
-        if isinstance(tasks := own[0].get("tasks"), dict):  # so that an override adds to a listed task
-            own[0]["tasks"] = {name: {"task": each} if isinstance(each, str) else each for name, each in tasks.items()}
-        config = parse(StudyConfig, layering.merged(*own))
-        name = Path(source).stem if Path(source).is_file() else str(source).replace("/", "-")
-        study = cls(config, layers[0], layers[1], path, config.output or Path("runs", name).absolute())
+        if strangers := keys - known:
+            raise unknown("setting", min(strangers), known - {"seed"})
+        (own, shared), (changes, overriding) = _divided(from_file), _divided(overrides)
+        own |= {axis: _by_name(own[axis]) for axis in own.keys() & {"tasks", "architectures", "backbones"}}
+        if isinstance(tasks := own.get("tasks"), dict):  # so that an override adds to a listed task
+            own["tasks"] = {name: {"task": each} if isinstance(each, str) else each for name, each in tasks.items()}
+        config = parse(StudyConfig, layering.merged(own, changes))
+        study = cls(config, shared, overriding, path, config.output or layering.default_output(source))
         known = {*config.architectures, *(cell.system for cell in study.cells())}
         if config.baseline and config.baseline not in known:
             raise unknown("baseline", config.baseline, known)
@@ -101,9 +101,8 @@ class Study:
             if len(set(map(self._identity, recipes.values()))) == 1:  # the backbone makes no difference to it
                 recipes = {"": next(iter(recipes.values()))}
             for (backbone, values), seed in product(recipes.items(), dict.fromkeys(config.seeds)):
-                yield Cell(
-                    task, " / ".join(filter(None, [architecture, backbone, change])), seed, values | {"seed": seed}
-                )
+                system = " / ".join(filter(None, [architecture, backbone, change]))
+                yield Cell(task, system, seed, values | {"seed": seed})
 
     def run(self) -> tuple[list[System], dict[str, str]]:
         """Each cell gets a process of its own, so that its peak memory is its own, and so is any crash."""
@@ -124,7 +123,7 @@ class Study:
                 failures[cell.title] = str(error)
                 say(f"FAILED {cell.title}: {error}")
         if not runs:
-            raise UserError("every cell failed. The first, {}: {}".format(*next(iter(failures.items()))))
+            raise UserError(f"every cell failed. The first, {cells[0].title}: {failures[cells[0].title]}")
         return [System(task, name, seeds) for (task, name), seeds in runs.items()], failures
 
     def _recipe(self, task: str, architecture: str, backbone: str, change: str) -> Values:
@@ -133,13 +132,17 @@ class Study:
         about_task = layering.spelt_out({"task": about_task} if isinstance(about_task, str) else about_task)
         about_task = layering.merged({"task": {"name": task}}, about_task)
         own = {"extends": own} if isinstance(own, str) else dict(own)
+        changed = config.overrides.get(change, {})
         if parent := own.pop("extends", None):
             base = layering.read_recipe(parent.replace("{task}", about_task["task"]["name"]), self.path.parent)
         else:
-            base = {"until": own.get("submit") or next(reversed(own.get("stages") or [None]))}
+            base = {}
+            named = own.get("until") or own.get("submit") or next(reversed(own.get("stages") or {}), None)
+            new = [name for name, stage in (changed.get("stages") or {}).items() if "kind" in (stage or ())]
+            own["until"] = changed.get("submit") or next(reversed(new), named)
         model = config.backbones.get(backbone)
         variables = {"vars": {"backbone": {"model": model} if isinstance(model, str) else model}} if model else {}
-        return layering.merged(base, self.shared, about_task, own, variables, config.overrides.get(change, {}))
+        return layering.merged(base, self.shared, about_task, own, variables, changed)
 
     def _identity(self, values: Values) -> str:
         try:
@@ -147,6 +150,12 @@ class Study:
         except UserError:  # it is reported when its turn comes
             return digest(values)
         return digest([graph.stages[name].config.model_dump(mode="json") for name in graph.order])
+
+
+def _divided(values: Values) -> tuple[Values, Values]:
+    """Into the study's own keys, and a recipe's."""
+    own = {key: value for key, value in values.items() if key in StudyConfig.model_fields}
+    return own, {key: value for key, value in values.items() if key not in own}
 
 
 def _run_cell(values: Values, overrides: Values, folder: Path) -> None:

@@ -1,23 +1,25 @@
 """`export`: a run with all that it needs to predict offline, and a Kaggle notebook that does."""
 
 import shutil
-import tempfile
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rankstack import display, layering
-from rankstack.backbones.compression import Method, check_quantiser
+from rankstack import display, layering, registry
+from rankstack.backbones.compression import Method
+from rankstack.backbones.config import QUANTISERS
 from rankstack.cache import Cache
-from rankstack.core.errors import UserError
-from rankstack.core.files import files_under
+from rankstack.core.errors import UserError, require_extra
+from rankstack.core.files import StrPath, files_under
 from rankstack.core.progress import say
 from rankstack.core.settings import Settings, parse
 from rankstack.exporting import kaggle, wheels
 from rankstack.exporting.privacy import wipe_local_paths, without_local_paths
-from rankstack.exporting.sample import Sample, drift, sample_of
+from rankstack.exporting.sample import drift, measure, sample_of
 from rankstack.exporting.weights import BASE, Weights
+from rankstack.parts import Part
 from rankstack.recipe import about
 from rankstack.saved_run import CATALOGUE, MANIFEST, METRICS, SavedRun, check_output, distrusted, writing_run
 from rankstack.scoring import Scoring
@@ -33,16 +35,21 @@ class Bundle:
     folder: Path
     sizes: dict[str, int]  # bytes, by top-level folder
     drift: dict[str, dict[str, float]]  # by stage, where weights were rewritten
+    to_do: list[str]  # before it can be pushed
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
 
     def __str__(self) -> str:
         sizes = [{"part": name, "size": display.size(size)} for name, size in self.sizes.items()]
         tables: list[list[dict[str, Any]]] = [[*sizes, {"part": "all", "size": display.size(sum(self.sizes.values()))}]]
-        tables += [[{"stage": name, **figures} for name, figures in self.drift.items()]] * bool(self.drift)
-        return "\n\n".join([*map(display.table, tables), kaggle.instructions(self.folder)])
+        if self.drift:
+            tables.append([{"stage": name, **figures} for name, figures in self.drift.items()])
+        return "\n\n".join([*map(display.table, tables), kaggle.instructions(self.folder), *self.to_do])
 
 
 def export(
-    run: str | Path,
+    run: StrPath,
     bundle: str | Path,
     *overrides: str,
     merge: bool = False,
@@ -54,7 +61,7 @@ def export(
     **settings: Any,
 ) -> Bundle:
     """Overrides are those of `predict`, and stay in the bundle. `attach` maps base models to their Kaggle handles."""
-    saved, folder = SavedRun(run), Path(bundle)
+    saved, folder = SavedRun(run), Path(bundle).expanduser()
     config = parse(ExportConfig, {"quantize": quantize, "cuda": cuda})
     graph = saved.open(layering.read_overrides(overrides, settings))
     _check_target(saved, folder)
@@ -62,11 +69,14 @@ def export(
         with about(f"stages.{name}"):
             graph.stages[name].check_offline()
     if quantize:
-        check_quantiser(quantize)
+        require_extra(*QUANTISERS[quantize], f"quantising to {quantize.upper()}")
     weights = Weights(graph, saved, merge, quantize, attach or {})
     names = kaggle.Names.of(folder, user)
+    plugins = registry.outside_packages(graph.recipe.task["name"], {each.kind for each in graph.recipe.stages.values()})
+    to_do = kaggle.left_open(names, graph.recipe.plugin)
+    to_do += [f"First put a wheel of the plugin {name} in {folder / wheels.FOLDER}." for name in plugins]
     sample = sample_of(saved, graph, required=weights.rewrites)
-    before = sample.measure(saved, graph, quantize in ("awq", "gptq")) if sample and weights.rewrites else None
+    before = measure(saved, graph, sample, quantize in ("awq", "gptq")) if sample and weights.rewrites else None
 
     manifest: dict[str, Any] = {
         **{key: value for key, value in saved.manifest.items() if key in ("rankstack", "numbers")},
@@ -74,23 +84,20 @@ def export(
         "models": {name: len(saved.models(name)) for name in graph.predictors},
     }
     with writing_run(folder, manifest) as staging:
-        wheels.write(staging / wheels.FOLDER, weights.extras, config.cuda, download_wheels)
+        wheels.write(staging / wheels.FOLDER, weights.extras, plugins, config.cuda, download_wheels)
         _copy_models(saved, graph.predictors, staging)
         manifest |= weights.write(staging, before.prompts if before else {})
         copy = SavedRun(staging, manifest)
-        after = sample.measure(copy, copy.open({})) if sample and before else None
-        if sample:
+        after = measure(copy, copy.open({}), sample) if sample and before else None
+        if sample and sample.data.shared:
             _save_catalogue_work(copy, sample)
         # The runtime that did the exporting is no part of the bundle.
         own = {"runtime": saved.recipe({}).values()["runtime"], "stages": distrusted(manifest["recipe"]["stages"])}
         manifest["recipe"] = without_local_paths(manifest["recipe"] | own)
         wipe_local_paths(staging)
         kaggle.write(staging, names, graph.recipe.plugin, weights.attached, own_environment="vllm" in weights.extras)
-        sizes: dict[str, int] = {}
-        for name, path in files_under(staging).items():
-            part = name.partition("/")[0] if "/" in name else "other"
-            sizes[part] = sizes.get(part, 0) + path.stat().st_size
-    return Bundle(folder, sizes, drift(before, after) if before and after else {})
+        sizes = _sizes(staging)
+    return Bundle(folder, sizes, drift(before, after) if before and after else {}, to_do)
 
 
 def _check_target(saved: SavedRun, folder: Path) -> None:
@@ -109,16 +116,20 @@ def _copy_models(saved: SavedRun, stages: list[str], target: Path) -> None:
             shutil.copyfile(saved.inside(name), target / name)
 
 
-def _save_catalogue_work(bundle: SavedRun, sample: Sample) -> None:
+def _save_catalogue_work(bundle: SavedRun, sample: Part) -> None:
     graph = bundle.open({})
-    if not sample.part.data.shared:
-        return
-    with tempfile.TemporaryDirectory(prefix="rankstack-") as scratch:
-        for name in graph.predictors:
-            if graph.stages[name].backbone and graph.stages[name].makes == "scores" and not graph.stages[name].inputs:
-                say(f"{name}: encoding the catalogue")
-                with Scoring(graph, Cache(Path(scratch)), bundle.models) as scoring:
-                    data = sample.shard(scoring, name).data
-                for fitted in bundle.models(name):
-                    with about(f"stages.{name}"), graph.loaded(name, fitted.folder()) as model:
-                        model.save_catalogue_work(data, fitted.folder())
+    for name in graph.predictors:
+        if (stage := graph.stages[name]).backbone and stage.makes == "scores" and not stage.inputs:
+            say(f"{name}: encoding the catalogue")
+            with Cache.temporary() as cache, Scoring(graph, cache, bundle.models) as scoring:
+                data = scoring.inputs(name, sample)(0).data
+            for fitted in bundle.models(name):
+                with about(f"stages.{name}"), graph.loaded(name, fitted.folder()) as model:
+                    model.save_catalogue_work(data, fitted.folder())
+
+
+def _sizes(bundle: Path) -> dict[str, int]:
+    sizes: Counter[str] = Counter()
+    for name, path in files_under(bundle).items():
+        sizes[name.partition("/")[0] if "/" in name else "other"] += path.stat().st_size
+    return dict(sizes.most_common())

@@ -15,6 +15,7 @@ from rankstack.core.task import Task
 NOTEBOOK_FOLDER, NOTEBOOK = "notebook", "submission.ipynb"
 DATASET_METADATA, KERNEL_METADATA = "dataset-metadata.json", "kernel-metadata.json"
 SCRIPT = Path(__file__).with_name("notebook.py")
+NO_USER = "YOUR_USERNAME"
 MODEL_HANDLE = re.compile(r"([\w.-]+/){4}\d+")
 DATASET_HANDLE = re.compile(r"([\w-]+/[\w-]+)(/[\w.-]+)*")
 
@@ -29,7 +30,7 @@ class Names:
         """Kaggle takes slugs of 6 to 50 characters, and expects a notebook's title to give its slug."""
         words = re.findall(r"[a-z0-9]+", bundle.absolute().name.lower())
         slug = "-".join(dict.fromkeys(["rankstack", *words]))[:39].rstrip("-")
-        return cls(user or os.environ.get("KAGGLE_USERNAME") or "YOUR_USERNAME", slug)
+        return cls(user or os.environ.get("KAGGLE_USERNAME") or NO_USER, slug)
 
 
 def check_handle(handle: str) -> None:
@@ -73,6 +74,15 @@ def write(bundle: Path, names: Names, task: Task[Any], attached: Mapping[str, st
         "OWN_ENVIRONMENT": own_environment,
     }
     _write_notebook(bundle / NOTEBOOK_FOLDER / NOTEBOOK, parameters)
+
+
+def left_open(names: Names, task: Task[Any]) -> list[str]:
+    notes = []
+    if names.user == NO_USER:
+        notes.append(f"First export it again with --user, since its metadata and notebook say {NO_USER}.")
+    if not task.competition:
+        notes.append("First attach your data to the notebook, and name it as DATA in the first cell.")
+    return notes
 
 
 def instructions(bundle: Path) -> str:

@@ -1,6 +1,5 @@
 """Some real queries, to calibrate a quantiser on and to see how far rewritten weights move the scores."""
 
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +11,6 @@ from rankstack.cache import Cache
 from rankstack.core.errors import UserError
 from rankstack.core.progress import say
 from rankstack.core.scores import Scores
-from rankstack.core.shard import Shard
 from rankstack.graph import Graph
 from rankstack.parts import TEST, Part
 from rankstack.saved_run import SavedRun
@@ -28,30 +26,20 @@ class Measured:
     prompts: dict[str, list[Tokens]]
 
 
-@dataclass(frozen=True)
-class Sample:
-    part: Part
-
-    def shard(self, scoring: Scoring, name: str) -> Shard:
-        return scoring.reader(dict.fromkeys(scoring.graph.reads(name), self.part), self.part, for_training=False)(0)
-
-    def measure(self, saved: SavedRun, graph: Graph, with_prompts: bool = False) -> Measured:
-        prompts = {}
-        with (
-            tempfile.TemporaryDirectory(prefix="rankstack-") as scratch,
-            Scoring(graph, Cache(Path(scratch)), saved.models) as scoring,
-        ):
-            rankers = [name for name in graph.predictors if name in graph.rankers]
-            scores = {name: Scores.read(scoring.folder(name, self.part), 0) for name in rankers}
-            scoring.release()
-            for name in graph.predictors:
-                if with_prompts and graph.stages[name].backbone:
-                    with graph.loaded(name, saved.models(name)[0].folder()) as model:
-                        prompts[name] = model.prompts(self.shard(scoring, name))
-        return Measured(scores, prompts)
+def measure(saved: SavedRun, graph: Graph, sample: Part, with_prompts: bool = False) -> Measured:
+    prompts = {}
+    with Cache.temporary() as cache, Scoring(graph, cache, saved.models) as scoring:
+        rankers = [name for name in graph.predictors if name in graph.rankers]
+        scores = {name: Scores.read(scoring.folder(name, sample), 0) for name in rankers}
+        scoring.release()
+        for name in graph.predictors:
+            if with_prompts and graph.stages[name].backbone:
+                with graph.loaded(name, saved.models(name)[0].folder()) as model:
+                    prompts[name] = model.prompts(scoring.inputs(name, sample)(0))
+    return Measured(scores, prompts)
 
 
-def sample_of(saved: SavedRun, graph: Graph, required: bool) -> Sample | None:
+def sample_of(saved: SavedRun, graph: Graph, required: bool) -> Part | None:
     """From `data=`, or else from where the run found its data. A visible test set may be too small to serve."""
     if not required and saved.catalogue() is None:
         return None
@@ -65,7 +53,7 @@ def sample_of(saved: SavedRun, graph: Graph, required: bool) -> Sample | None:
         say("the bundle gets no item vectors, since the run's data has moved. To add them, give data=DIR")
         return None
     data = external.with_item_text(recipe.plugin.read_train(source), saved.item_text()).without_labels()
-    return Sample(Part.of(TEST, data.select(data.sample(QUERIES if required else 1)).shards()[0]))
+    return Part.of(TEST, data.select(data.sample(QUERIES if required else 1)).shards()[0])
 
 
 def drift(before: Measured, after: Measured) -> dict[str, dict[str, float]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from rankstack.backbones import compression
 from rankstack.backbones.compression import Method
-from rankstack.backbones.config import BackboneConfig
+from rankstack.backbones.config import QUANTISERS, BackboneConfig
 from rankstack.backbones.tokenizer import Tokens
 from rankstack.core.errors import UserError, unknown
 from rankstack.core.progress import say
@@ -15,7 +15,6 @@ from rankstack.graph import Graph
 from rankstack.saved_run import SavedRun
 
 BASE = "base"
-EXTRA_BY_METHOD = {"nf4": "bitsandbytes", "bitsandbytes": "bitsandbytes", "awq": "gptq", "gptq": "gptq"}
 
 
 class Weights:
@@ -45,15 +44,7 @@ class Weights:
             raise UserError(
                 "nothing to merge or quantise: both are for causal models that the bundle holds in 16 bits."
             )
-        engines = {name: each.config.engine for name, each in causal.items()}
-        if quantize == "nf4" and any(engines[name] == "vllm" for name in self.quantized):
-            raise UserError("vLLM doesn't read NF4. Quantise to awq or gptq.")
-        methods = [quantize if name in self.quantized else each.quantization for name, each in causal.items()]
-        # The T4 profile may itself fall back on NF4, for any model that transformers serves.
-        extras = [EXTRA_BY_METHOD[method or "nf4"] for method in methods]
-        self.extras = {
-            "vllm" if engine == "vllm" else extra for engine, extra in zip(engines.values(), extras, strict=True)
-        }
+        self.extras = {self._extra(name) for name in causal}
 
     @property
     def rewrites(self) -> bool:
@@ -86,6 +77,16 @@ class Weights:
                 compression.quantize(folder, self.quantize, calibration, self.graph.recipe.runtime)
         places = dict.fromkeys(("data", "output", "cache", "extra", "profile"))
         return {"recipe": recipe | places, "bundled": bundled, "backbones": {}}
+
+    def _extra(self, name: str) -> str:
+        """What reads a causal model on Kaggle. The T4 profile may itself fall back on NF4."""
+        checkpoint = self.checkpoints[name]
+        method = self.quantize if name in self.quantized else checkpoint.quantization
+        if checkpoint.config.engine != "vllm":
+            return QUANTISERS[method if method in QUANTISERS else "nf4"].extra
+        if method == "nf4":
+            raise UserError("vLLM doesn't read NF4. Quantise to awq or gptq.")
+        return "vllm"
 
     def _own_weights(self, name: str, folder: Path) -> Path:
         checkpoint = self.graph.stages[name].checkpoint(folder)

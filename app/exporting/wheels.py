@@ -27,10 +27,13 @@ IN_THE_IMAGE |= {"matplotlib", "omegaconf"}
 VLLM = {12: "vllm<0.20", 13: "vllm>=0.20"}
 
 
-def write(folder: Path, extras: Collection[str], cuda: Cuda, download: bool) -> None:
+def write(folder: Path, extras: Collection[str], plugins: Collection[str], cuda: Cuda, download: bool) -> None:
     folder.mkdir()
-    own, suffix = _own_wheel(folder), f"[{','.join(sorted(extras))}]" * bool(extras)
-    (folder / REQUIREMENTS).write_text(f"rankstack{suffix}\n", encoding="utf-8")
+    own = _own_wheel(folder)
+    suffix = f"[{','.join(sorted(extras))}]" if extras else ""
+    (folder / REQUIREMENTS).write_text(
+        "".join(f"{name}\n" for name in (f"rankstack{suffix}", *plugins)), encoding="utf-8"
+    )
     if not download:
         return
     if "gptq" in extras:

@@ -13,8 +13,8 @@ from rankstack.core.ordered import Decoding, positions
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects, Settings
 from rankstack.core.task import Task
-from rankstack.tasks.ai4code import competition, jupyter
-from rankstack.tasks.ai4code.notebook import END, Notebook, to_ranking_set
+from rankstack.tasks.ai4code import competition, frames, jupyter
+from rankstack.tasks.ai4code.notebook import END, to_ranking_set
 
 
 class AI4CodeConfig(Settings):
@@ -86,32 +86,7 @@ class AI4Code(Task[AI4CodeConfig]):
 
     def from_tables(self, queries: pd.DataFrame, items: pd.DataFrame) -> RankingSet:
         """`markdown` cells, and `code` cells in their order. A `pool` column tells several notebooks apart."""
-        if "markdown" not in queries or "code" not in items or ("pool" in queries) != ("pool" in items):
-            raise UserError(
-                "give the queries a markdown column and the items a code column, and both or neither a pool."
-            )
-        tables = [
-            pd.DataFrame({"id": rows.get("id", rows.index), "pool": rows.get("pool", ""), "text": rows[text]})
-            for rows, text in ((queries, "markdown"), (items, "code"))
-        ]
-        markdown, code = (table.fillna("").astype(str) for table in tables)
-        if markdown["id"].duplicated().any() or code["id"].duplicated().any() or (code["id"] == END).any():
-            raise UserError("each cell needs an id of its own.")
-        notebooks = [
-            Notebook(
-                name,
-                dict(code.loc[code["pool"] == name, ["id", "text"]].to_numpy()),
-                dict(cells[["id", "text"]].to_numpy()),
-            )
-            for name, cells in markdown.groupby("pool")
-        ]
-        data = to_ranking_set(notebooks, self.config.end_text)
-        rows = pd.Index(markdown["id"]).get_indexer(data.queries["cell"])
-        return replace(
-            data,
-            queries=data.queries.assign(id=data.queries["cell"], row=rows),
-            items=data.items.assign(id=data.items["cell"]).drop(columns="cell"),
-        )
+        return frames.to_set(queries, items, self.config.end_text)
 
     def check_output(self, source: Path, name: str) -> None:
         if name.endswith(jupyter.SUFFIX) and not source.is_file():

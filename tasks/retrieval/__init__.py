@@ -93,10 +93,11 @@ class Retrieval(Task[RetrievalConfig]):
 
     def write(self, submission: pd.DataFrame, source: Path, path: Path, name: str) -> None:
         if name.endswith(".csv"):
-            return super().write(submission, source, path, name)
-        with path.open("w", encoding="utf-8", newline="\n") as file:
+            super().write(submission, source, path, name)
+        else:
             rows = submission.itertuples(index=False)
-            return file.writelines(f"{query} Q0 {item} {rank} {score} rankstack\n" for query, item, rank, score in rows)
+            with path.open("w", encoding="utf-8", newline="\n") as file:
+                file.writelines(f"{query} Q0 {item} {rank} {score} rankstack\n" for query, item, rank, score in rows)
 
     def _folder(self, path: Path) -> Folder:
         config = self.config

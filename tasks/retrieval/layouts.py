@@ -9,9 +9,11 @@ import pandas as pd
 
 from rankstack.core.data import BOOKKEEPING
 from rankstack.core.errors import UserError
+from rankstack.core.progress import say
 from rankstack.core.tables import Table, read_table
 
 SUFFIXES = (".csv", ".tsv", ".parquet", ".jsonl", ".ndjson")
+GRADES = ("relevance", "grade", "label", "rel", "score")  # the first that the table has
 
 
 @dataclass(frozen=True)
@@ -36,12 +38,16 @@ class Folder:
 
     def labels(self, queries: pd.Series, items: pd.Series) -> pd.DataFrame:
         path = self._labels_file()
-        query, item, grade = self._label_columns
-        table = read_table(path, [query, item], [grade])
+        query, item = self._label_columns
+        table = read_table(path, [query, item], GRADES)
         labels = pd.DataFrame({"query": table.ids(query), "item": table.ids(item)})
-        labels["relevance"] = table.numbers(grade) if grade in table.rows else 1.0
+        labels["relevance"] = next((table.numbers(name) for name in GRADES if name in table.rows), 1.0)
         table.refuse(~labels["query"].isin(queries), query, "is not among the queries. Add it, or remove the row.")
-        table.refuse(~labels["item"].isin(items), item, "is not among the items. Add it, or remove the row.")
+        if (lost := ~labels["item"].isin(items)).any() and self._is_beir and not lost.all():  # as some are published
+            say(f"{path}: left out {lost.sum():,} labels of documents that the corpus lacks")
+        else:
+            table.refuse(lost, item, "is not among the items. Add it, or remove the row.")
+        labels = labels[~lost]
         labels = labels.drop_duplicates()
         table.refuse(labels.duplicated(["query", "item"]), item, "has two grades for this query. Remove one.")
         return labels
@@ -55,6 +61,8 @@ class Folder:
             table = read_table(split, [column])
             table.refuse(~table.ids(column).isin(queries["id"]), column, "is not among the queries.")
             return queries[queries["id"].isin(table.ids(column))]
+        if self.test_split not in ("test", self.train_split):
+            raise self._no_split("test_split", self.test_split)
         labels = self._find("labels", f"qrels/{self.train_split}")
         return queries[~queries["id"].isin(read_table(labels, [column]).ids(column))] if labels else queries
 
@@ -63,18 +71,19 @@ class Folder:
         return (self.path / "qrels").is_dir()
 
     @property
-    def _label_columns(self) -> tuple[str, str, str]:
-        return ("query-id", "corpus-id", "score") if self._is_beir else ("query_id", "item_id", "relevance")
+    def _label_columns(self) -> tuple[str, str]:
+        return ("query-id", "corpus-id") if self._is_beir else ("query_id", "item_id")
 
     def _labels_file(self) -> Path:
         if not self._is_beir:
             return self._required("labels")
         if found := self._find(f"qrels/{self.train_split}"):
             return found
+        raise self._no_split("train_split", self.train_split)
+
+    def _no_split(self, setting: str, name: str) -> UserError:
         splits = ", ".join(sorted(path.stem for path in (self.path / "qrels").glob("*.*"))) or "none"
-        raise UserError(
-            f"{self.path / 'qrels'} has no {self.train_split}.tsv. Set task.train_split to one of: {splits}."
-        )
+        return UserError(f"{self.path / 'qrels'} has no {name}.tsv. Set task.{setting} to one of: {splits}.")
 
     def _rows(self, path: Path, fields: Sequence[str], optional: Sequence[str]) -> pd.DataFrame:
         if reserved := set(fields) & set(BOOKKEEPING):

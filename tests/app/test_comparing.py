@@ -124,6 +124,8 @@ def test_a_study_crosses_its_axes_where_they_make_a_difference(study):
         "towers / lost",
     ]
     assert len(list(Study.load(study, changes).cells())) == 2 * 2 * 2
+    mixed = {"overrides": {"mixed": {"stages": {"mix": {"kind": "blend", "inputs": ["words"]}}}}}
+    assert next(Study.load(study, mixed).cells()).values["until"] == "mix"
     for mistake, message in {"baseline=tower": "Did you mean 'towers'", "seedz=[1]": "Did you mean 'seeds'"}.items():
         with pytest.raises(UserError, match=message):
             rankstack.compare(study, mistake)

@@ -79,6 +79,25 @@ def test_in_the_notebook_a_later_stages_crash_is_loud_and_loses_nothing(run, pla
     assert len(pd.read_csv(tmp_path / "submission.csv")) == 18
 
 
+@pytest.mark.slow
+def test_a_model_from_the_hub_is_copied_without_its_other_formats(run, planted, tmp_path):
+    frozen = {"kind": "two_tower", "backbone": {"model": "sentence-transformers/all-MiniLM-L6-v2"}, "train": None}
+    result = run({"frozen": frozen})
+    bundle = export(result)
+    assert bundle.sizes["base"] < 100e6
+    offline = {"HF_HOME": "empty", "HF_HUB_CACHE": "empty", "HF_HUB_OFFLINE": "1"}
+    assert cli("predict", bundle.folder, f"data={planted['eedi']}", **offline).returncode == 0
+    assert (tmp_path / "submission.csv").read_bytes() == result.submission.read_bytes()
+
+
+def test_a_prompt_that_opens_with_a_slash_is_no_path(run):
+    bundle = export(
+        run({"words": {"kind": "lexical", "query": "/no_think and/or {answer}", "item": "/ever/so"}})
+    ).folder
+    stage = json.loads((bundle / "run.json").read_text())["recipe"]["stages"]["words"]
+    assert (stage["query"], stage["item"]) == ("/no_think and/or {answer}", "/ever/so")
+
+
 def test_a_catalogue_is_encoded_once_at_export(run, cascade, planted, monkeypatch):
     result = run(cascade, "until=recall")
     bundle, sides, real = export(result), [], TwoTower.embed
@@ -170,7 +189,7 @@ def test_a_bundle_replaces_only_a_bundle(run, tmp_path):
 def test_the_wheels_are_all_that_kaggle_may_lack(tmp_path, monkeypatch):
     asked = []
     monkeypatch.setattr(wheels, "_download", lambda _, arguments: asked.extend(arguments))
-    wheels.write(tmp_path / "wheels", {"bitsandbytes"}, 12, download=True)
+    wheels.write(tmp_path / "wheels", {"bitsandbytes"}, [], 12, download=True)
     names = {each.partition("==")[0] for each in asked}
     assert {"bitsandbytes", "bm25s", "sentence-transformers", "pydantic-core"} <= names
     assert not names & {"torch", "numpy", "pytest"}

@@ -111,6 +111,8 @@ def test_pruning_goes_by_last_use_and_breaks_no_saved_run(run, planted, tmp_path
         os.utime(entry, (0, time.time() - 40 * 86400))
     run(WORDS)
     assert len(rankstack.cache_usage().sizes["models and scores"]) == 8
+    with pytest.raises(UserError, match="needs a unit"):
+        rankstack.cache_usage(prune="30")
     assert len(rankstack.cache_usage(prune="30d").freed) == 4
     assert run(WORDS).metrics["stages"]["words"]["cached"]
     with Cache(cache).in_use(), pytest.raises(UserError, match="a run is using this cache"):

@@ -52,6 +52,14 @@ def test_the_least_certain_are_reranked_and_the_rest_keep_the_last_answer(predic
     assert str(paced).count("6 (33%)") == 2
 
 
+def test_fold_models_that_reach_different_queries_are_averaged(run, cascade, planted, monkeypatch):
+    stages = {"lexical": cascade["lexical"], "rerank": cascade["rerank"] | {"kind": "context", "input": "lexical"}}
+    folder, reaches = run(stages, "submit=rerank", split={"folds": 2}).folder, iter([3, 0])
+    monkeypatch.setattr(pacing, "rounds", lambda queue, *_: [queue[: next(reaches)]])
+    paced = rankstack.predict(folder, data=planted["eedi"], time_budget="9h")
+    assert (paced.stage, paced.reranked, len(paced.submission)) == ("rerank", {"rerank": 9}, 18)
+
+
 def test_a_budget_too_small_for_anything_still_gives_the_first_ranking(predict):
     late = predict("time_budget=0.001")
     assert late.stage == "lexical"

@@ -12,14 +12,15 @@ QUERY = {"subject": "", "construct": "", "question": "riry", "correct": "sisy", 
 
 def test_it_ranks_as_predict_does_and_loads_each_model_once(run, cascade, planted, monkeypatch):
     result = run(cascade, "submit=fusion", split={"folds": 2})
-    ranker = rankstack.load(result.folder)
+    ranker = rankstack.load(result)
     monkeypatch.setattr(TwoTower, "__init__", None)
     ranked = ranker.rank(pd.read_csv(planted["eedi"] / "test.csv"), top=25)
     expected = pd.read_csv(result.submission, index_col=0)["MisconceptionId"]
     assert ranked.groupby("query_id", sort=False)["item_id"].agg(" ".join).to_dict() == expected.to_dict()
     assert list(ranked) == ["query_id", "rank", "item_id", "score", "probability", "misconception"]
     assert list(ranker.rank([QUERY] * 12, top=1)["query_id"]) == list(map(str, range(12)))
-    assert len(ranker.rank(QUERY)) == 10
+    cluttered = pd.DataFrame([QUERY]).assign(year=pd.array([None], "Int64"), tag=pd.Categorical([None]))
+    pd.testing.assert_frame_equal(ranker.rank(cluttered), ranker.rank(QUERY))
 
 
 def test_added_items_are_ranked_and_are_all_that_is_encoded(run, tiny, monkeypatch):

@@ -18,7 +18,8 @@ from rankstack.backbones.vllm_engine import lora_rank
 from rankstack.core.shard import Shard
 from rankstack.core.templates import Piece
 from rankstack.stages.shortlist import slates_of
-from tests.support.building import make_batch, make_head, random_scores, step_gradients, task
+from rankstack.testing import random_scores
+from tests.support.building import make_batch, make_head, step_gradients, task
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RUNTIME = Runtime(precision="fp32")

@@ -7,7 +7,8 @@ from rankstack.core.shard import Shard
 from rankstack.heads.base import Slate
 from rankstack.stages.shortlist import slates_of
 from rankstack.tasks.ai4code.notebook import Notebook, to_ranking_set
-from tests.support.building import disturb, make_head, random_scores, shard_of
+from rankstack.testing import random_scores
+from tests.support.building import disturb, make_head, shard_of
 
 
 def long_notebook(markdown=6, code=199):

@@ -8,13 +8,13 @@ from rankstack.core.templates import plain_text
 from rankstack.heads.base import pairs_of
 from rankstack.heads.examples import Examples, ExamplesConfig
 from rankstack.stages.shortlist import slates_of
+from rankstack.testing import random_scores
 from tests.support.building import (
     assert_same_step,
     catalogue_set,
     gradients,
     make_batch,
     make_head,
-    random_scores,
     shard_of,
     step_gradients,
 )

@@ -7,12 +7,12 @@ import torch
 from rankstack import registry
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.transformer import Transformer
-from rankstack.core.arrays import Runs
 from rankstack.core.data import RankingSet
 from rankstack.core.scores import Scores
 from rankstack.core.settings import parse
 from rankstack.core.shard import Shard
 from rankstack.heads.base import Process, Setup
+from rankstack.testing import random_scores
 from rankstack.trainers.negatives import Negatives, Sampler
 
 CPU = Runtime(device="cpu")
@@ -41,12 +41,6 @@ def scores_from(probabilities):
     """From {query: {item: probability}}."""
     query, item, mass = zip(*((q, i, p) for q, row in probabilities.items() for i, p in row.items()), strict=True)
     return Scores.ranked(query, item, np.log(mass), mass)
-
-
-def random_scores(data, seed=0):
-    pairs = data.queries[["pool"]].reset_index().merge(data.items[["pool"]].reset_index(), on="pool")
-    logits = np.random.default_rng(seed).normal(size=len(pairs))
-    return Scores.ranked(pairs["query"], pairs["item"], logits, Runs(pairs["query"].to_numpy()).softmax(logits))
 
 
 def shard_of(name, folder, queries=12):

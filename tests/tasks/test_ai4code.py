@@ -13,7 +13,8 @@ from rankstack.core.metrics import pooled
 from rankstack.core.ordered import positions
 from rankstack.core.scores import Scores
 from rankstack.tasks.ai4code.notebook import Notebook, to_ranking_set
-from tests.support.building import random_scores, scores_from, task
+from rankstack.testing import random_scores
+from tests.support.building import scores_from, task
 from tests.support.planted import write_ai4code, write_notebook
 
 AI4CODE = task("ai4code")

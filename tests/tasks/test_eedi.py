@@ -5,7 +5,8 @@ import pytest
 from rankstack import UserError
 from rankstack.core.metrics import pooled
 from rankstack.tasks.eedi.latex import trim_latex
-from tests.support.building import random_scores, task
+from rankstack.testing import random_scores
+from tests.support.building import task
 from tests.support.planted import write_eedi
 
 EEDI = task("eedi")

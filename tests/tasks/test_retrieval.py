@@ -1,13 +1,16 @@
 import ir_measures
 import pandas as pd
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 import rankstack
 from rankstack import UserError
 from rankstack.core.metrics import pooled
 from rankstack.stages.shortlist import merge
-from rankstack.submission import write_submission
-from tests.support.building import random_scores, task
+from rankstack.submission import with_ids, write_submission
+from rankstack.testing import random_scores
+from tests.support.building import task
 from tests.support.planted import write_retrieval
 
 WORDS = {"words": {"kind": "lexical", "method": "bm25"}}
@@ -64,6 +67,8 @@ def test_every_layout_gives_the_same_run_file(run, planted, tmp_path):
     for name in ("beir", "mixed"):
         result = run(WORDS, task="retrieval", data=name)
         assert result.submission.read_text() == expected
+    own_test = task("retrieval", test_split="train").read_test(tmp_path / "beir").queries["id"]
+    assert not own_test.isin(labels["query_id"]).any()
     (tmp_path / "mixed" / "labels.csv").unlink()
     assert rankstack.predict(result.folder, data="mixed").submission["query_id"].nunique() == 158
 
@@ -92,3 +97,24 @@ def test_bad_input_names_its_cause(tmp_path, name, line, message):
         file.write(line + "\n")
     with pytest.raises(UserError, match=message):
         task("retrieval").read_train(tmp_path)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(st.sampled_from(["eedi", "retrieval"]), st.integers(0, 2**31), st.integers(1, 40))
+def test_a_decoded_ranking_lists_each_querys_best_items_once_and_in_order(planted, name, seed, listed):
+    data = task(name).read_test(planted[name])
+    scores = random_scores(data, seed).top(listed)
+    rows = task(name).decode(data, scores)
+    found = rows.groupby(rows.columns[0])[rows.columns[1]].agg(" ".join).str.split()
+    expected = with_ids(data, scores.top(25 if name == "eedi" else 100)).groupby("query_id")["item_id"].agg(list)
+    assert found.to_dict() == expected.to_dict()
+    assert set(found.index) == set(data.queries["id"])
+
+
+def test_grades_under_another_name_half_an_emoji_and_a_folder_called_sample(run, tmp_path):
+    folder = write_retrieval(tmp_path / "sample")
+    expected = task("retrieval").read_train(folder).labels
+    (folder / "labels.csv").write_text((folder / "labels.csv").read_text().replace("relevance", "Label"))
+    assert task("retrieval").read_train(folder).labels.equals(expected)
+    (folder / "test.jsonl").write_text(r'{"id": "1,000", "text": "baba \ud83d"}')
+    assert run(WORDS, task="retrieval", data="./sample").submission.read_text().startswith("1,000 Q0 d0 1 ")
