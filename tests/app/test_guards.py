@@ -14,6 +14,7 @@ from rankstack.core import errors, tables
 from rankstack.core.tables import read_table
 from rankstack.saved_run import SavedRun
 from tests.support.building import task
+from tests.support.commands import cli
 from tests.support.planted import write_eedi
 from tests.support.tiny import save_tiny
 
@@ -94,15 +95,11 @@ def test_a_nan_score_stops_the_stage_with_its_likely_cause(run, tmp_path):
         run(frozen(str(tmp_path / "model")))
 
 
-def test_a_strangers_run_runs_its_models_code_only_if_its_user_asks(run, planted, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    monkeypatch.syspath_prepend(tmp_path / "modules")
+def test_a_strangers_run_runs_its_models_code_only_if_its_user_asks(run, planted, tmp_path):
     model = tmp_path / "model"
     save_tiny("bert", model)
-    (model / "own.py").write_text(
-        "open('ran', 'w').close()\nimport transformers\nclass Config(transformers.BertConfig): pass\n"
-    )
-    edit_json(model / "config.json", lambda config: config.update(auto_map={"AutoConfig": "own.Config"}))
+    (model / "own.py").write_text("open('ran', 'w').close()\nimport transformers\nclass Own(transformers.BertModel): 0")
+    edit_json(model / "config.json", lambda config: config.update(auto_map={"AutoModel": "own.Own"}))
     folder = run(frozen(str(model))).folder
     edit_json(
         folder / "run.json", lambda run: run["recipe"]["stages"]["recall"]["backbone"].update(trust_remote_code=True)
@@ -110,7 +107,8 @@ def test_a_strangers_run_runs_its_models_code_only_if_its_user_asks(run, planted
     with pytest.raises(UserError, match="If you trust it, pass"):
         rankstack.predict(folder, data=planted["eedi"])
     assert not (tmp_path / "ran").exists()
-    rankstack.predict(folder, "stages.recall.backbone.trust_remote_code=true", data=planted["eedi"], output="again.csv")
+    trusting = "stages.recall.backbone.trust_remote_code=true"
+    assert cli("predict", folder, trusting, f"data={planted['eedi']}", HF_MODULES_CACHE="modules").returncode == 0
     assert (tmp_path / "ran").exists()
 
 
