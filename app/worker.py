@@ -3,6 +3,9 @@
 import os
 import sys
 from pathlib import Path
+from typing import NoReturn
+
+import torch
 
 from rankstack.cache import Cache
 from rankstack.child import die_with
@@ -27,6 +30,15 @@ def main(work: Path) -> None:
         sys.exit(2)
 
 
+def leave() -> NoReturn:
+    """Together, and without Python's own shutdown, during which Gloo's threads now and then abort the process."""
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
+    sys.stdout.flush()
+    os._exit(0)
+
+
 if __name__ == "__main__":
     die_with(int(os.environ[DRIVER]))
     main(Path(sys.argv[1]))
+    leave()

@@ -1,6 +1,7 @@
 """The processes that train one model, through accelerate. Each holds all of it, and they average their gradients."""
 
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from datetime import timedelta
@@ -93,7 +94,9 @@ class Team(Generic[BatchT]):
                 tracker.finish()
 
     def _distribute(self) -> None:
-        self._parallel = self.accelerator.prepare_model(self.model)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "`broadcast_buffers`")  # older torch lacks its successor
+            self._parallel = self.accelerator.prepare_model(self.model)
         if self.process.total == 1:  # DDP would expect the gradient to stay sparse
             for backbone in self.model.transformers():
                 _accumulate_sparsely(backbone.model.get_input_embeddings())

@@ -12,6 +12,7 @@ import torch
 from rankstack.backbones.transformer import within_memory
 from rankstack.trainers.loop import Course, Trainer
 from rankstack.trainers.schedule import Schedule
+from rankstack.worker import leave
 from tests.support.building import CPU, disturb, limit_memory, make_batch, make_head, shard_of
 
 
@@ -39,3 +40,4 @@ if __name__ == "__main__":
         limit_memory(setattr, tokens=70)
     process, found = one_step(*json.loads(sys.argv[1]))
     torch.save(found, f"{process.rank} of {process.total}.pt")
+    leave()
