@@ -5,6 +5,7 @@ length, so that attention can view each bucket as an ordinary batch.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ PADDING_A_BUCKET = {"cpu": 48, "cuda": 2048}  # about what one more call to atte
 class Layout:
     shape: torch.Size  # of the padded batch
     tokens: Tensor  # where in that batch each token of the stream lies
+    firsts: Tensor  # where in the stream each sequence of the batch begins
     masks: list[Tensor]  # one a bucket: sequences by 1 by 1 by length
 
     @classmethod
@@ -30,22 +32,30 @@ class Layout:
         lengths = mask.sum(1).cpu().numpy()
         buckets = by_length(lengths, mask.numel(), PADDING_A_BUCKET[mask.device.type])
         places = [rows[:, None] * mask.shape[1] + np.arange(lengths[rows[0]]) for rows in buckets]
-        tokens = torch.from_numpy(np.concatenate(places, axis=None)).to(mask.device)
+        stream = np.concatenate(places, axis=None)
+        firsts = np.flatnonzero(stream % mask.shape[1] == 0)[np.argsort(np.concatenate(buckets))]
+        tokens = torch.from_numpy(stream).to(mask.device)
         real = mask.flatten()[tokens].bool().split([each.size for each in places])
-        return cls(
-            mask.shape, tokens, [each.view(len(rows), 1, 1, -1) for each, rows in zip(real, buckets, strict=True)]
-        )
+        masks = [each.view(len(rows), 1, 1, -1) for each, rows in zip(real, buckets, strict=True)]
+        return cls(mask.shape, tokens, torch.from_numpy(firsts).to(mask.device), masks)
 
 
-def unpad(model: Any) -> None:
-    """From outside, the model still takes and gives right-padded batches."""
+def unpad(model: Any, first_tokens_only: bool) -> None:
+    """From outside, the model still takes and gives right-padded batches.
+
+    A classifier reads only each sequence's first token, so most of its last layer can skip the others.
+    """
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(ATTENTION, _attend)
     AttentionMaskInterface.register(ATTENTION, lambda attention_mask, **_: attention_mask)
     model.set_attn_implementation(ATTENTION)
-    model.base_model.encoder.register_forward_pre_hook(_flatten, with_kwargs=True)
-    model.base_model.encoder.register_forward_hook(_unflatten, with_kwargs=True)
+    encoder = model.base_model.encoder
+    encoder.register_forward_pre_hook(_flatten, with_kwargs=True)
+    encoder.register_forward_hook(_as_batch if first_tokens_only else _unflatten, with_kwargs=True)
+    if first_tokens_only:
+        last = encoder.layer[-1].attention
+        last.forward = partial(_attend_from_first_tokens, last)
 
 
 def _flatten(_: object, args: tuple[Tensor], kwargs: dict[str, Any]) -> tuple[tuple[Tensor], dict[str, Any]]:
@@ -57,6 +67,15 @@ def _unflatten(_: object, args: object, kwargs: dict[str, Any], output: Any) -> 
     layout, stream = kwargs["attention_mask"], output.last_hidden_state[0]
     padded = stream.new_zeros(layout.shape.numel(), stream.shape[1]).index_copy_(0, layout.tokens, stream)
     output.last_hidden_state = padded.view(*layout.shape, -1)
+
+
+def _as_batch(_: object, args: object, kwargs: object, output: Any) -> None:
+    output.last_hidden_state = output.last_hidden_state.transpose(0, 1)
+
+
+def _attend_from_first_tokens(block: Any, stream: Tensor, layout: Layout, **_: object) -> tuple[Tensor, None]:
+    attended, _weights = block.self(stream, attention_mask=layout)
+    return block.output(attended.index_select(1, layout.firsts), stream.index_select(1, layout.firsts)), None
 
 
 def _attend(
