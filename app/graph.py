@@ -192,6 +192,11 @@ class Graph:
             raise UserError(f"folds are numbered from 0 to {self.recipe.split.folds - 1}.")
         if stage.teacher and any(self.stages[each].fuses for each in self.cascade(stage.teacher)):
             raise UserError("a GBDT trains on the validation rows, so it can't teach a stage that they validate.")
+        for other in filter(self.trains_per_fold, stage.vector_inputs if stage.saves_vectors else ()):
+            if len(self.own_folds(other)) > 1 or self.stages[other].config.final == "refit":
+                raise UserError(
+                    f"'{other}' needs one model for all rows. Freeze it, or hold out one fold and don't refit."
+                )
         if not (self.trains_per_fold(name) and len(folds) > 1):
             return
         if stage.config.final == "mean_adapters" and not stage.can_average:

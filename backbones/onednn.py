@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 @cache
 def is_faster() -> bool:
-    described = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.10 lacks it
+    described: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.10 lacks it
     return bool(described.get("avx512_f") and "AMD" in described["cpu_name"] and torch.backends.mkldnn.is_available())
 
 
@@ -29,7 +29,7 @@ class Linear(nn.Linear):
     def forward(self, rows: Tensor) -> Tensor:
         if rows.ndim < 2 or not rows.numel():
             return super().forward(rows)
-        result: Tensor = _Product.apply(rows, self.weight, self.bias)
+        result: Tensor = _Product.apply(rows, self.weight, self.bias)  # type: ignore[no-untyped-call]
         return result
 
 

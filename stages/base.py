@@ -134,6 +134,8 @@ class Stage(ABC, Generic[ConfigT]):
     """Whether it trains once, on out-of-fold rows only, and cross-validates by itself."""
     learns_labels: ClassVar[bool] = True
     """Whether training on a row spoils that row for validation."""
+    saves_vectors: ClassVar[bool] = False
+    """Whether its model holds vectors of its inputs, which no other model's can be compared with."""
 
     def __init__(self, name: str, config: ConfigT, task: Task[Any], cache: Path) -> None:
         self.name, self.config, self.task, self.cache = name, config, task, cache
