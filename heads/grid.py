@@ -34,11 +34,14 @@ class GridConfig(HeadConfig):
     """The stage whose ranking it changes."""
     features: list[str] = Field(default_factory=list)
     """More stages whose scores it reads."""
+    hints: list[str] = Field(default_factory=list)
+    """The same in a few channels each, for many like stages that would otherwise be overfitted."""
     vectors: list[str] = Field(default_factory=list)
     """Two-tower stages whose vectors it reads. A frozen one is safest: all folds then share one space."""
     width: int = Field(48, gt=0, multiple_of=4)
     layers: PositiveInt = 4
     vector_dropout: Share = 0.7
+    """At 1 it reads only the vectors' cosines, which is best where a few groups wrote all the training data."""
     members: PositiveInt = 1
     """Train this many networks side by side, and average them."""
     before_weight: NonNegativeFloat = 4.0
@@ -47,7 +50,7 @@ class GridConfig(HeadConfig):
     """Of the loss on the order of queries that share an item."""
 
     def stages_read(self) -> list[str]:
-        return self.features
+        return [*self.features, *self.hints]
 
     def vectors_read(self) -> list[str]:
         return self.vectors
@@ -137,6 +140,9 @@ class Grid(Reranker[GridConfig]):
         likeness = [np.sqrt(sheet.prior) @ np.sqrt(sheet.prior).T, *cosines]
         friends = [_friends(each, sharpness) for each in cosines for sharpness in SHARPNESSES]
         cells = [each for name in self.stages for each in _channels(sheet, shard.inputs[name], friends, data.ordered)]
+        cells += [each for name in self.config.hints for each in _hint(sheet, shard.inputs[name], data.ordered)]
+        if self.config.vector_dropout == 1:
+            query_vectors = item_vectors = []
         difference = np.sign(queries[:, None] - queries)
         arrays = Inputs(
             prior=np.log(sheet.prior.clip(FLOOR)),
@@ -158,20 +164,24 @@ def _friends(cosines: Array, sharpness: float) -> Array:
     return np.asarray(weights / (1 + weights.sum(1, keepdims=True)))
 
 
-def _channels(sheet: Sheet, scores: Scores, friends: list[Array], is_ordered: bool) -> list[Array]:
-    """One stage's view of each cell, and of the same item for like queries."""
+def _tables(sheet: Sheet, scores: Scores) -> tuple[Array, Array, Array, Array]:
+    """A stage's probabilities, their logarithms, its own scores, and the logarithms standardised in each row."""
     queries, items, *columns = (scores.pairs[name].to_numpy() for name in ("query", "item", "probability", "score"))
     probability, raw = (sheet.spread(queries, items, column) for column in columns)
     logs = np.log(probability.clip(FLOOR))
     standard = (logs - logs.mean(1, keepdims=True)) / (logs.std(1, keepdims=True) + 0.1) / 2
-    channels = [
-        probability,
-        logs / 5,
-        4 * _squashed(raw),
-        standard,
-        standard - standard.max(0),
-        standard - standard.mean(0),
-    ]
+    return probability, logs / 5, 4 * _squashed(raw), standard
+
+
+def _hint(sheet: Sheet, scores: Scores, is_ordered: bool) -> list[Array]:
+    probability, _, raw, standard = _tables(sheet, scores)
+    return [raw, standard, standard - standard.max(0), *([probability.cumsum(1) - 0.5] if is_ordered else [])]
+
+
+def _channels(sheet: Sheet, scores: Scores, friends: list[Array], is_ordered: bool) -> list[Array]:
+    """One stage's view of each cell, and of the same item for like queries."""
+    probability, logs, raw, standard = _tables(sheet, scores)
+    channels = [probability, logs, raw, standard, standard - standard.max(0), standard - standard.mean(0)]
     channels += [weights @ standard for weights in friends]
     if is_ordered:
         reached = probability.cumsum(1) - 0.5

@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
+import pandas as pd
 import torch
 from pydantic import PositiveInt
 
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.arrays import Array, Runs
 from rankstack.core.data import RankingSet, Side
+from rankstack.core.errors import UserError
 from rankstack.core.files import read_json, write_json
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects
@@ -34,6 +36,8 @@ class LexicalConfig(RecallConfig):
     """Term statistics come from the query's own pool."""
     ngrams: tuple[PositiveInt, PositiveInt] = (3, 5)
     """The shortest and longest character n-gram, for `tfidf`."""
+    first_mentions: bool = False
+    """For `tfidf` in an ordered pool: an n-gram counts only in the first item that has it."""
     query: str
     """The template of a query, with budgets in words. The task supplies one."""
     item: str
@@ -51,6 +55,10 @@ class Lexical(Stage[LexicalConfig]):
 
     def templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
         return [(Template(self.config.query, "query"), ("query",)), (Template(self.config.item, "item"), ("item",))]
+
+    def check(self, data: RankingSet, folds: pd.Series) -> None:
+        if self.config.first_mentions and not (data.ordered and self.config.method == "tfidf"):
+            raise UserError("first_mentions needs method=tfidf and a task with ordered pools.")
 
     def fit(self, job: Job, folder: Path) -> None:
         share = CALIBRATION_QUERIES / job.size
@@ -87,8 +95,9 @@ class Matcher(Model):
         )
 
     def _index(self, data: RankingSet) -> "Bm25 | CharacterTfidf":
-        texts = list(map(plain_text, Template(self.config.item, "item").drafts(data, items=data.items.index)))
-        return Bm25(texts) if self.config.method == "bm25" else CharacterTfidf(texts, self.config.ngrams)
+        config = self.config
+        texts = list(map(plain_text, Template(config.item, "item").drafts(data, items=data.items.index)))
+        return Bm25(texts) if config.method == "bm25" else CharacterTfidf(texts, config.ngrams, config.first_mentions)
 
 
 class Bm25:
@@ -121,13 +130,13 @@ class Bm25:
 
 
 class CharacterTfidf:
-    def __init__(self, items: list[str], ngrams: tuple[int, int]) -> None:
-        self.ngrams = ngrams
+    def __init__(self, items: list[str], ngrams: tuple[int, int], first_mentions: bool = False) -> None:
+        self.ngrams, self.first_mentions = ngrams, first_mentions
         self.items = self._counts(items)
 
     def against(self, queries: list[str]) -> Similarity:
         counts = self._counts(queries)
-        return lambda rows, pool: _cosines(counts[rows], self.items[pool])
+        return lambda rows, pool: _cosines(counts[rows], self.items[pool], self.first_mentions)
 
     def _counts(self, texts: list[str]) -> Any:
         """Each distinct word is cut into n-grams once, which is many times faster than cutting each text."""
@@ -147,7 +156,7 @@ class CharacterTfidf:
         return (word_counts @ ngrams.transform(words.get_feature_names_out())).sorted_indices()
 
 
-def _cosines(queries: Any, items: Any) -> Array:
+def _cosines(queries: Any, items: Any, first_mentions: bool) -> Array:
     """Sublinear TF-IDF cosines, as scikit-learn defines them, with document frequencies from the items."""
     from scipy.sparse import csr_array
 
@@ -161,6 +170,7 @@ def _cosines(queries: Any, items: Any) -> Array:
         weights /= np.sqrt(np.bincount(rows, weights**2))[rows]
         return csr_array((weights, own_columns, counts.indptr), shape=(counts.shape[0], len(terms)))
 
-    return np.asarray(
-        (unit_rows(queries, columns[: queries.nnz]) @ unit_rows(items, columns[queries.nnz :]).T).toarray()
-    )
+    query_rows, item_rows = unit_rows(queries, columns[: queries.nnz]), unit_rows(items, columns[queries.nnz :])
+    if first_mentions:
+        item_rows.data[pd.Index(item_rows.indices).duplicated()] = 0
+    return np.asarray((query_rows @ item_rows.T).toarray())

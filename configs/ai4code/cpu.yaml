@@ -10,12 +10,15 @@ vars:
   encoder: sentence-transformers/all-MiniLM-L6-v2
 
 stages:
-  lexical:
-    kind: lexical
-    query: "{markdown}"
-    item: "{code}"
+  lexical: &whole_cells { kind: lexical, query: "{markdown}", item: "{code}" }
+  # More views, for the grid. Text tends to come just before the code that first uses its words.
+  first_use: { <<: *whole_cells, first_mentions: true }
+  words: { <<: *whole_cells, method: bm25 }
+  opening: { <<: *whole_cells, query: "{markdown:12}" }
+  closing: { <<: *whole_cells, query: "{markdown:-16}" }
+  code_opening: { <<: *whole_cells, item: "{code:10}" }
 
-  frozen: # its vectors lie in one space for every fold, which the grid needs
+  frozen: # its vectors tell the grid which markdown cells are alike
     kind: two_tower
     backbone: { model: "${vars.encoder}" }
     train: null
@@ -31,9 +34,11 @@ stages:
     kind: grid
     input: recall
     features: [lexical]
+    hints: [first_use, words, opening, closing, code_opening]
     vectors: [frozen]
+    vector_dropout: 1.0 # with the vectors themselves, it learns a few authors' habits
     train_depth: 5001 # every gap
-    members: 3
+    members: 5
     train: { epochs: 6, batch_size: 24, head_rate: 1.5e-3, weight_decay: 1.0, evals: 1 } # few notebooks need much decay
 
   fusion:

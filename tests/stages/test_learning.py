@@ -22,6 +22,7 @@ FAST = {"rate": 3e-3, "head_rate": 3e-3, "evals": 0, "batch_size": 16}
         ("listwise", "qwen2", 60, {"input": "blind", "instruction": "", "question": "", "options": 4}),
         ("context", "bert", 20, {"input": "blind", "pointer_weight": 1}),
         ("grid", None, 5, {"input": "blind", "features": ["words"]}),
+        ("grid", None, 5, {"input": "blind", "hints": ["words"]}),
         ("gbdt", None, None, {"inputs": ["blind", "words"]}),
     ],
 )

@@ -22,6 +22,13 @@ def test_tfidf_equals_scikit_learns():
     np.testing.assert_allclose(CharacterTfidf(items, (3, 5)).against(queries)(slice(2), slice(3)), expected, atol=1e-6)
 
 
+def test_first_mentions_credit_each_word_to_the_item_that_brings_it_in():
+    items, queries = ["plot", "plot model", "model plot"], ["plot", "model"]
+    every, first = (CharacterTfidf(items, (3, 5), only).against(queries)(slice(2), slice(3)) for only in (False, True))
+    assert every[:, 2].all()
+    np.testing.assert_array_equal(first, every * np.eye(2, 3))
+
+
 @pytest.mark.parametrize("method", ["bm25", "tfidf"])
 @pytest.mark.parametrize("items", [["adds fractions", "", "rounds decimals"], ["", "?", ""]])
 def test_the_match_comes_first_and_empty_text_is_no_trouble(method, items):
