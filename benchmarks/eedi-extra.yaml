@@ -27,12 +27,14 @@ stages:
   lexical:
     item: "{misconception} {explanation}"
 
-  warm_up: # no real label reaches it, so it trains once for all folds
+  warm_up: # no real label reaches it, so it would serve any number of folds
     kind: two_tower
-    backbone: { model: sentence-transformers/all-MiniLM-L6-v2 }
+    backbone: { model: "${vars.encoder}" }
     query: ${vars.query}
-    train: { data: [synthetic], batch_size: 64, evals: 1 }
+    train: { data: [synthetic], epochs: 0.75, batch_size: 48, rate: 7e-5, evals: 0 }
 
   recall:
     init_from: warm_up
-    train: { epochs: 1 }
+
+  neighbours:
+    data: [train, synthetic]

@@ -11,7 +11,7 @@ from tests.support.planted import CUES, WRITERS
 from tests.support.server import competent, serving
 
 RECIPES = layering.bundled_names()
-PUBLISHED = [name for name in RECIPES if not name.endswith(("/demo", "/cpu"))]
+PUBLISHED = [name for name in RECIPES if not name.endswith(("/demo", "/cpu", "/quick"))]
 
 
 @pytest.mark.parametrize("name", RECIPES)
