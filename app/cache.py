@@ -63,7 +63,7 @@ class Cache:
                 record = found or self._build(key, build)
                 with suppress(PermissionError):  # it may be a colleague's
                     (self.entries / key).touch()  # pruning goes by the last use
-            costs = {name: record.get(name, 0) for name in ("seconds", "loading_seconds", "peak_bytes")}
+            costs = {name: record[name] for name in ("seconds", "loading_seconds", "peak_bytes")}
             self.uses[key] = Use(stage, purpose, **costs, computed=not found)
         return self.entries / key
 

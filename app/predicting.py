@@ -14,7 +14,7 @@ from rankstack import display, external, layering
 from rankstack.cache import Cache
 from rankstack.child import OutOfTimeError
 from rankstack.core.errors import UserError
-from rankstack.core.files import StrPath
+from rankstack.core.files import StrPath, is_within
 from rankstack.core.progress import say
 from rankstack.core.settings import Duration, Settings, parse
 from rankstack.core.task import Task
@@ -129,9 +129,7 @@ def _output(named: str | Path | None, source: Path, task: Task[Any], rehearsing:
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is a folder or a device. Name the file to write.")
     if path.exists():
-        if path.samefile(source) or (
-            path.resolve().is_relative_to(source.resolve()) and path.name != task.submission_name
-        ):
+        if path.samefile(source) or (is_within(path, source) and path.name != task.submission_name):
             raise UserError(f"{path} is part of the input, which is never overwritten. Name another file.")
         if not named:
             raise UserError(f"{path} exists. To replace it, name it with -o.")

@@ -13,7 +13,7 @@ from rankstack import layering
 from rankstack.backbones.api import KEY_VARIABLE
 from rankstack.backbones.config import BackboneConfig
 from rankstack.core.errors import UserError
-from rankstack.core.files import StrPath, files_under, read_json, write_json
+from rankstack.core.files import StrPath, files_under, is_within, read_json, write_json
 from rankstack.core.settings import Affects
 from rankstack.graph import Graph
 from rankstack.recipe import Recipe, about
@@ -66,9 +66,7 @@ def _own_files(folder: Path) -> list[str]:
     if not (folder / MANIFEST).exists():
         return []
     # Only names that are really below the folder, whatever the manifest says.
-    return [
-        name for name in _read_manifest(folder)["files"] if (folder / name).resolve().is_relative_to(folder.resolve())
-    ]
+    return [name for name in _read_manifest(folder)["files"] if is_within(folder / name, folder)]
 
 
 def _refuse_strangers(folder: Path, names: Sequence[str]) -> None:
@@ -143,9 +141,9 @@ class SavedRun:
 
     def inside(self, name: str) -> Path:
         """What the manifest names, which in a stranger's run could be anything on this machine."""
-        if not (path := (self.folder / name).resolve()).is_relative_to(self.folder.resolve()):
-            raise UserError(f"{self.folder / name} leads out of the run's folder. Put a copy there.")
-        return path
+        if not is_within(path := self.folder / name, self.folder):
+            raise UserError(f"{path} leads out of the run's folder. Put a copy there.")
+        return path.resolve()
 
     def metrics(self) -> dict[str, Any]:
         return dict(read_json(self.folder / METRICS))

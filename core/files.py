@@ -58,6 +58,10 @@ def files_under(folder: Path) -> dict[str, Path]:
     return {name: path for name, path in found.items() if "/." not in f"/{name}"}
 
 
+def is_within(path: Path, folder: Path) -> bool:
+    return path.resolve().is_relative_to(folder.resolve())
+
+
 def digest(*values: object) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:24]
 

@@ -23,6 +23,7 @@ WORDS = {"words": {"kind": "lexical"}}
 PHASES = {
     "training": ("cache/unfinished/*/checkpoint.pt", 0.4),
     "scoring": ("cache/unfinished/*/result/outputs", 0.002),
+    "predicting": ("rankstack-*/unfinished/*", 0.02),
     "writing": ("run/.rankstack.staging", 0.1),
 }
 
@@ -67,6 +68,18 @@ def test_a_run_that_is_killed_again_and_again_ends_with_the_undisturbed_submissi
     assert 0 < first < second
     assert subprocess.run(command, check=False).returncode == 0
     assert (tmp_path / "run" / "submission.csv").read_bytes() == expected
+
+
+@pytest.mark.slow
+def test_a_killed_prediction_leaves_the_earlier_file_whole(run, cascade, planted, tmp_path, monkeypatch):
+    result, target = run(cascade, "submit=fusion"), tmp_path / "predicted.csv"
+    target.write_text("earlier")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    command = [*COMMAND, "predict", str(result.folder), f"data={planted['eedi']}", "-o", str(target)]
+    interrupted(command, tmp_path, "predicting", signal.SIGKILL, random.Random(0))
+    assert target.read_text() == "earlier"
+    assert subprocess.run(command, check=False).returncode == 0
+    assert target.read_bytes() == result.submission.read_bytes()
 
 
 @pytest.mark.slow
