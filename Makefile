@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PACKAGES := app backbones configs core heads stages tasks trainers
 
-.PHONY: install demo test test-slow test-gpu bench lint format docs
+.PHONY: install demo test test-slow test-gpu bench scale lint format docs
 
 install: $(VENV)/.installed
 
@@ -23,10 +23,12 @@ test-gpu:
 	$(TESTER) -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no CUDA GPU')"
 	HF_HUB_OFFLINE=1 $(TESTER) -m pytest -s -rs tests/gpu
 
-# The peers' trainers need datasets.
 bench: install
-	$(BIN)/pip install --quiet --constraint constraints.txt datasets==5.2.0
-	$(BIN)/python -m benchmarks.speed "$(EEDI)" "$(NOTEBOOKS)"
+	$(BIN)/pip install --quiet --constraint constraints.txt datasets==5.2.0 FlagEmbedding==1.4.2
+	$(BIN)/python -m benchmarks.speed "$(EEDI)" "$(NOTEBOOKS)" $(if $(ROWS),--rows $(ROWS)) --lengths $(or $(LENGTHS),all)
+
+scale: install
+	$(BIN)/python -m benchmarks.scale build/scale
 
 lint: install
 	$(BIN)/ruff check .

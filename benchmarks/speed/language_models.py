@@ -6,16 +6,16 @@ import torch
 import transformers
 from sentence_transformers import CrossEncoder
 
-from benchmarks.speed import rerankers
-from benchmarks.speed.race import CPU, LORA, Side, our_training, race, their_training
-from benchmarks.speed.texts import CANDIDATES
+from benchmarks.speed import flag_embedding, rerankers
+from benchmarks.speed.race import CPU, LORA, SCORING, Side, our_scoring, our_training, race, their_training
+from benchmarks.speed.texts import CANDIDATES, LANGUAGE_MODEL
 from rankstack.heads.base import Setup
 from rankstack.heads.listwise import Listwise, ListwiseConfig
 from rankstack.heads.pairwise import Pairwise, PairwiseConfig
 from rankstack.tasks.eedi import Eedi
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-BACKBONE = {"model": MODEL, "lora": {}}
+BACKBONE = {"model": LANGUAGE_MODEL, "lora": {}}
+BATCH_SIZES = (5, 25)
 
 
 def _adapter():
@@ -24,10 +24,8 @@ def _adapter():
 
 def _pairwise(training):
     config = PairwiseConfig(backbone=BACKBONE, **Eedi.wording)
-    head, peer = (
-        Pairwise(config, Setup(CPU, training=training)),
-        CrossEncoder(MODEL, model_kwargs={"dtype": torch.float32}),
-    )
+    head = Pairwise(config, Setup(CPU, training=training))
+    peer = CrossEncoder(LANGUAGE_MODEL, model_kwargs={"dtype": torch.float32})
     peer[1].true_token_id, peer[1].false_token_id = head.answer_ids
     message = (
         f"{config.instruction}\n\n{{{{ messages[0].content }}}}\n\n{config.question}{{{{ messages[-1].content }}}}"
@@ -42,22 +40,26 @@ def _pairwise(training):
 
 
 def pairwise_score(data):
-    rows = data.rows(13)
-    return rerankers.score(data, *_pairwise(None), [rows[:1], *rows[1:].reshape(3, 4)], (4, 8, 25))
+    (head, peer), rows = _pairwise(None), data.rows(7)
+    samples = [rows[:1], *rows[1:].reshape(2, 3)]
+    peers = rerankers.scoring_peer(data, head, peer, samples, BATCH_SIZES)
+    peers |= flag_embedding.scoring_peer(data, head, samples, BATCH_SIZES)
+    return race(our_scoring(data, head), peers, samples, SCORING, tolerance=2e-3)
 
 
 def pairwise_train(data):
-    rows = data.rows(5)
-    return rerankers.train(
-        data, *_pairwise(data.eedi), [rows[None, :1], *rows[1:].reshape(2, 1, 2)], CANDIDATES - 1, LORA
-    )
+    (head, peer), batches = _pairwise(data.eedi), data.batches(CANDIDATES - 1)
+    peers = rerankers.training_peer(data, head, peer, batches)
+    peers |= flag_embedding.training_peer(data, head, _adapter(), batches)
+    ours = Side(head.backbone.model, our_training(head, batches))
+    return race(ours, peers, data.rows(4, 1, 1), LORA, tolerance=5e-3)
 
 
 def listwise_train(data):
     """Both sides see the same options in the same order. The peer's loss is over the letters too, so the two agree."""
     config = ListwiseConfig(backbone=BACKBONE, options=CANDIDATES, min_options=CANDIDATES, **Eedi.wording)
     head, batches = Listwise(config, Setup(CPU, training=data.eedi)), data.batches(CANDIDATES - 1)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32, use_cache=False)
     peer, pad = peft.get_peft_model(model, _adapter()), transformers.DataCollatorForSeq2Seq(head.tokenizer.pretrained)
 
     def answer_loss(outputs, labels, **_):
@@ -74,5 +76,6 @@ def listwise_train(data):
         parts = {"model": peer, "data_collator": pad, "compute_loss_func": answer_loss}
         return their_training(transformers.Trainer, transformers.TrainingArguments, len(steps[0]), examples, **parts)
 
-    sides, rows = (Side(head.backbone.model, our_training(head, batches)), Side(model, theirs)), data.rows(13)
-    return race("transformers.Trainer", *sides, [rows[None, :1], *rows[1:].reshape(3, 1, 4)], LORA, tolerance=5e-3)
+    ours, peers = Side(head.backbone.model, our_training(head, batches)), {"transformers.Trainer": Side(model, theirs)}
+    rows = data.rows(13)
+    return race(ours, peers, [rows[None, :1], *rows[1:].reshape(3, 1, 4)], LORA, tolerance=5e-3)

@@ -6,8 +6,9 @@ from datasets import Dataset
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
-from benchmarks.speed.encoders import ENCODER, NO_DROPOUT, side_texts, two_tower
+from benchmarks.speed.encoders import NO_DROPOUT, side_texts, two_tower
 from benchmarks.speed.race import FULL, Side, our_training, race, their_training
+from benchmarks.speed.texts import ENCODER
 from rankstack.core.metrics import pooled
 from rankstack.core.shard import Shard
 from rankstack.heads.base import EVERY_ITEM
@@ -55,14 +56,13 @@ def recall_train(data):
                 AI4Code(AI4CodeConfig()).measure(test, search_vectors(test, embed("query"), embed("item"), 0.05, None))
             )
 
-    ours = our_training(head, Sampler(shard, Negatives(), EVERY_ITEM, None).batch, RATE)
-    sides = Side(head.embedder.backbone.model, ours), Side(peer[0].auto_model, theirs)
-    found = race(
-        "SentenceTransformerTrainer, 9 negatives", *sides, [steps[:1], steps[1::2], steps[2::2]], FULL, tolerance=None
-    )
+    batches = Sampler(shard, Negatives(), EVERY_ITEM, None).batch
+    ours = Side(head.embedder.backbone.model, our_training(head, batches, RATE))
+    peers = {"SentenceTransformerTrainer, 9 negatives": Side(peer[0].auto_model, theirs)}
+    found = race(ours, peers, [steps[:1], steps[1::2], steps[2::2]], FULL, tolerance=None)
     return found | {
-        "tau": tau(lambda side: head.embed(test, side)),
-        "peer_tau": tau(
+        "metric": tau(lambda side: head.embed(test, side)),
+        "peer_metric": tau(
             lambda side: peer.encode(side_texts(head, test, side, test.table(side).index), convert_to_tensor=True)
         ),
     }

@@ -1,15 +1,17 @@
-"""Times two ways to do the same work, turn and turn about, and counts the tokens that each computes."""
+"""Times several ways to do the same work, turn and turn about, and counts the tokens that each computes."""
 
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import TrainerCallback
+from transformers import PrinterCallback, TrainerCallback
 
+from rankstack.backbones import onednn
 from rankstack.backbones.adapters import projections
 from rankstack.backbones.runtime import Runtime
 from rankstack.trainers.loop import Course, Trainer
@@ -23,7 +25,7 @@ SCORING, LORA, FULL = 1, 2, 3
 
 @dataclass
 class Side:
-    model: torch.nn.Module  # of transformers
+    model: torch.nn.Module | None  # of transformers, where its tokens can be counted
     work: Callable  # from a sample, its seconds and its output
 
 
@@ -42,33 +44,61 @@ def fastest(choices, work):
     return min(choices, key=lambda choice: timed(work)(choice)[0])
 
 
-def race(peer, ours, theirs, samples, passes, tolerance):
-    """The first sample warms up. With a `tolerance`, the two sides' outputs have to agree."""
-    seconds, tokens = np.zeros((2, len(samples))), np.zeros((2, len(samples)))
+def race(ours, peers, samples, passes, tolerance):
+    """`ours` against the fastest of the named `peers`. The first sample warms up.
+
+    With a `tolerance`, all sides' outputs have to agree.
+    """
+    sides = [ours, *peers.values()]
+    seconds, tokens = np.zeros((2, len(sides), len(samples)))
     for number, sample in enumerate(samples):
         outputs = []
-        for row, side in enumerate((ours, theirs)):
-
-            def count(_, inputs, place=(row, number)):
-                tokens[place] += inputs[0].shape[:-1].numel()
-
-            with _first_projection(side.model).register_forward_pre_hook(count):
+        for row, side in enumerate(sides):
+            with _counting_tokens(side.model) as counts:
                 seconds[row, number], output = side.work(sample)
+            tokens[row, number] = sum(counts)
             outputs.append(output)
-        if tolerance:
-            np.testing.assert_allclose(*outputs, atol=tolerance)
-    (own_seconds, peer_seconds), (own_tokens, peer_tokens) = seconds[:, 1:].sum(1), tokens[:, 1:].sum(1)
-    weights = sum(
-        ours.model.get_submodule(name).weight.numel() for name in projections(ours.model) if "lora_" not in name
-    )
+            if tolerance:
+                np.testing.assert_allclose(output, outputs[0], atol=tolerance)
+    seconds, tokens = seconds[:, 1:].sum(1), tokens[:, 1:].sum(1)
+    ratios = dict(zip(peers, seconds[1:] / seconds[0], strict=True))
+    fastest_peer = 1 + np.argmin(seconds[1:])
     return {
-        "peer": peer,
-        "ratio": peer_seconds / own_seconds,
-        "token_ratio": peer_tokens / own_tokens,
-        "seconds": own_seconds,
-        "peer_seconds": peer_seconds,
-        "gflops": 2 * passes * weights * own_tokens / own_seconds / 1e9,
+        "peer": min(ratios, key=ratios.get),
+        "ratio": min(ratios.values()),
+        "token_ratio": tokens[fastest_peer] / tokens[0] if tokens[fastest_peer] else None,
+        "seconds": seconds[0],
+        "peer_seconds": seconds[fastest_peer],
+        "gflops": 2 * passes * _weights_used(ours.model) * tokens[0] / seconds[0] / 1e9 if tokens[0] else 0,
+        "ratios": ratios,
     }
+
+
+@contextmanager
+def _counting_tokens(model):
+    counts = []
+    if model is None:
+        yield counts
+        return
+    first_projection = model.get_submodule(projections(model)[0])
+    with first_projection.register_forward_pre_hook(lambda _, inputs: counts.append(inputs[0].shape[:-1].numel())):
+        yield counts
+
+
+def _weights_used(model):
+    """By each token. In the last layer of a classifier, only the first goes on past attention."""
+    names = [name for name in projections(model) if "lora_" not in name and "pooler" not in name]
+    if hasattr(model, "classifier"):
+        names = names[:-3]
+    return sum(model.get_submodule(name).weight.numel() for name in names)
+
+
+def our_scoring(data, head):
+    @torch.no_grad()
+    def score(rows):
+        return head.eval().rescore(data.eedi, [data.slates[row] for row in rows]).pairs["score"].to_numpy()
+
+    return Side(getattr(head.backbone, "model", None), timed(score))
 
 
 def our_training(head, make_batch, rate=STANDSTILL):
@@ -105,15 +135,14 @@ def their_training(trainer_class, arguments_class, batch_size, dataset, settings
         }
         common = {"num_train_epochs": 1, "per_device_train_batch_size": batch_size, "learning_rate": STANDSTILL}
         arguments, watch = arguments_class(folder, **quiet | common | dict(settings)), Stopwatch()
-        loss = trainer_class(args=arguments, train_dataset=dataset, callbacks=[watch], **parts).train().training_loss
+        trainer = trainer_class(args=arguments, train_dataset=dataset, callbacks=[watch], **parts)
+        trainer.remove_callback(PrinterCallback)
+        loss = trainer.train().training_loss
     return watch.seconds, loss
 
 
 def processor_limit():
-    """In GFLOP/s: the best of some large float32 matrix products."""
+    """In GFLOP/s: the best of some large float32 matrix products, by either of torch's libraries."""
     left, right = torch.randn(4096, 1536), torch.randn(1536, 1536)
-    return 2 * 4096 * 1536**2 / min(timed(torch.nn.functional.linear)(left, right)[0] for _ in range(12)) / 1e9
-
-
-def _first_projection(model):
-    return model.get_submodule(projections(model)[0])
+    products = [torch.nn.functional.linear, *([onednn.product] if onednn.is_faster() else [])]
+    return 2 * 4096 * 1536**2 / min(timed(product)(left, right)[0] for product in products * 12) / 1e9

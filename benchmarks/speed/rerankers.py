@@ -1,44 +1,36 @@
-"""The races that a cross-encoder and a language model both run against sentence-transformers' CrossEncoder."""
+"""sentence-transformers' CrossEncoder, as the peer of both a cross-encoder and a language model."""
+
+from functools import partial
 
 import torch
 from datasets import Dataset
 from sentence_transformers import CrossEncoderTrainer, CrossEncoderTrainingArguments
 from sentence_transformers.cross_encoder.losses import ListNetLoss
 
-from benchmarks.speed.race import SCORING, Side, fastest, our_training, race, their_training, timed
+from benchmarks.speed.race import Side, fastest, their_training, timed
 from benchmarks.speed.texts import pair_texts, slate_texts
 
 
-def score(data, head, peer, samples, batch_sizes):
-    shard = data.eedi
-    pairs = {tuple(rows): pair_texts(head, shard.data, [data.slates[row] for row in rows]) for rows in samples}
+def scoring_peer(data, head, peer, samples, batch_sizes):
+    pairs = {tuple(rows): pair_texts(head, data, rows) for rows in samples}
 
-    def ours(rows):
-        with torch.no_grad():
-            return head.eval().rescore(shard, [data.slates[row] for row in rows]).pairs["score"].to_numpy()
-
-    def theirs(rows, size):
+    def score(rows, size):
         return peer.predict(pairs[tuple(rows)], batch_size=size, activation_fn=torch.nn.Identity())
 
-    best = fastest(batch_sizes, lambda size: theirs(samples[0], size))
-    sides = Side(head.backbone.model, timed(ours)), Side(peer.model, timed(lambda rows: theirs(rows, best)))
-    return race(f"CrossEncoder.predict, batch {best}", *sides, samples, SCORING, tolerance=2e-3)
+    best = fastest(batch_sizes, partial(score, samples[0]))
+    return {f"CrossEncoder.predict, batch {best}": Side(peer.model, timed(partial(score, size=best)))}
 
 
-def train(data, head, peer, samples, negatives, passes):
+def training_peer(data, head, peer, batches):
     """ListNet with one label far above the others is the softmax cross-entropy that rankstack uses."""
-    batches = data.batches(negatives)
 
-    def theirs(steps):
+    def train(steps):
         slates = [slate for rows in steps for slate in batches(rows).slates]
-        queries, candidates = slate_texts(head, data.eedi.data, slates)
-        rows = Dataset.from_dict(
-            {"query": queries, "docs": candidates, "labels": [100 * each.target for each in slates]}
-        )
-        loss = ListNetLoss(peer, mini_batch_size=negatives + 1)  # a query at a time, which needs next to no padding
-        return their_training(
-            CrossEncoderTrainer, CrossEncoderTrainingArguments, len(steps[0]), rows, model=peer, loss=loss
-        )
+        queries, candidates = slate_texts(head, data, slates)
+        labels = [100 * slate.target for slate in slates]
+        rows = Dataset.from_dict({"query": queries, "docs": candidates, "labels": labels})
+        loss = ListNetLoss(peer, mini_batch_size=len(slates[0].items))  # a query at a time needs next to no padding
+        classes = CrossEncoderTrainer, CrossEncoderTrainingArguments
+        return their_training(*classes, len(steps[0]), rows, model=peer, loss=loss)
 
-    sides = Side(head.backbone.model, our_training(head, batches)), Side(peer.model, theirs)
-    return race("CrossEncoderTrainer", *sides, samples, passes, tolerance=5e-3)
+    return {"CrossEncoderTrainer": Side(peer.model, train)}

@@ -1,0 +1,1 @@
+"""Time and memory at full size, on generated data."""

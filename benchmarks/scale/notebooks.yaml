@@ -1,0 +1,15 @@
+# Everything but the neural models.
+task: ai4code
+profile: cpu
+split: { folds: 5, holdout: true }
+
+stages:
+  lexical:
+    kind: lexical
+    query: "{markdown}"
+    item: "{code}"
+
+  fusion:
+    kind: gbdt
+    inputs: [lexical]
+    target: position

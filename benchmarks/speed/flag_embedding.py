@@ -1,0 +1,89 @@
+"""FlagEmbedding's LLM reranker, given the very tokens of rankstack's prompt.
+
+It joins a query, a passage and a prompt with line breaks, after the first token. So the bundled prompt is cut at
+two of its own line breaks.
+"""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import pandas as pd
+import peft
+import torch
+import transformers
+from FlagEmbedding import FlagLLMReranker
+from FlagEmbedding.abc.finetune.reranker import (
+    AbsLLMRerankerCollator,
+    AbsLLMRerankerTrainDataset,
+    AbsRerankerDataArguments,
+    AbsRerankerTrainingArguments,
+)
+from FlagEmbedding.finetune.reranker.decoder_only.base import CrossDecoderModel, DecoderOnlyRerankerTrainer
+
+from benchmarks.speed.race import Side, fastest, their_training, timed
+from benchmarks.speed.texts import pair_texts, slate_texts
+
+NO_LIMIT = {"query_max_len": 1024, "passage_max_len": 1024}
+
+
+class Prompt:
+    def __init__(self, head):
+        tokenizer, config = head.tokenizer.pretrained, head.config
+        message = f"{config.instruction}\n\n{{0}}\n\n{config.question}{{1}}"
+        chat = tokenizer.apply_chat_template(
+            [{"role": "user", "content": message}], tokenize=False, add_generation_prompt=True
+        )
+        before, after = chat.removeprefix(tokenizer.bos_token).split("{1}")
+        (query, label), (ending, self.closing) = before.rsplit("\n", 1), after.split("\n", 1)
+        self.query, self.passage = query.format, f"{label}{{}}{ending}".format
+
+
+def scoring_peer(data, head, samples, batch_sizes):
+    prompt = Prompt(head)
+    peer = FlagLLMReranker(head.config.backbone.model, devices="cpu", prompt=prompt.closing, max_length=1024)
+    _answer_yes_minus_no(peer.model, head)
+    pairs = {
+        tuple(rows): [(prompt.query(query), prompt.passage(item)) for query, item in pair_texts(head, data, rows)]
+        for rows in samples
+    }
+
+    def score(rows, size):
+        return peer.compute_score(pairs[tuple(rows)], batch_size=size)
+
+    best = fastest(batch_sizes, partial(score, samples[0]))
+    return {f"FlagLLMReranker, batch {best}": Side(peer.model, timed(partial(score, size=best)))}
+
+
+def training_peer(data, head, adapter, batches):
+    name, prompt = head.config.backbone.model, Prompt(head)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
+    _answer_yes_minus_no(model, head)
+    adapted = peft.get_peft_model(model, adapter)
+
+    def train(steps):
+        queries, candidates = slate_texts(head, data, [slate for rows in steps for slate in batches(rows).slates])
+        passages = [list(map(prompt.passage, items)) for items in candidates]
+        rows = pd.DataFrame({"query": map(prompt.query, queries), "prompt": prompt.closing})
+        rows = rows.assign(pos=[each[:1] for each in passages], neg=[each[1:] for each in passages])
+        with tempfile.TemporaryDirectory() as folder:
+            rows.to_json(file := Path(folder, "rows.jsonl"), orient="records", lines=True)
+            arguments = AbsRerankerDataArguments([str(file)], folder, len(passages[0]), **NO_LIMIT)
+            return their_training(
+                DecoderOnlyRerankerTrainer,
+                AbsRerankerTrainingArguments,
+                len(steps[0]),
+                AbsLLMRerankerTrainDataset(arguments, tokenizer),
+                model=CrossDecoderModel(adapted, tokenizer, len(steps[0])),
+                data_collator=AbsLLMRerankerCollator(tokenizer, **NO_LIMIT),
+            )
+
+    return {"FlagEmbedding's DecoderOnlyRerankerTrainer": Side(model, train)}
+
+
+def _answer_yes_minus_no(model, head):
+    """FlagEmbedding reads the logit of Yes alone. With this row changed, both sides give the same scores."""
+    (yes, no), weight = head.answer_ids, model.lm_head.weight.detach().clone()
+    weight[yes] -= weight[no]
+    model.lm_head.weight = torch.nn.Parameter(weight)

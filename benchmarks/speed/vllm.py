@@ -1,0 +1,19 @@
+"""Packed scoring against vLLM's prefix cache, on the same token ids."""
+
+from contextlib import closing
+
+from benchmarks.speed.race import CPU, SCORING, Side, our_scoring, race
+from benchmarks.speed.texts import LANGUAGE_MODEL
+from rankstack.heads.base import Setup
+from rankstack.heads.pairwise import Pairwise, PairwiseConfig
+from rankstack.tasks.eedi import Eedi
+
+
+def pairwise_score(data):
+    ours, theirs = (
+        Pairwise(PairwiseConfig(backbone={"model": LANGUAGE_MODEL, **engine}, **Eedi.wording), Setup(CPU))
+        for engine in ({}, {"engine": "vllm", "vllm": {"max_model_len": 1024, "enforce_eager": True}})
+    )
+    with closing(theirs):
+        peers = {"vLLM, with its prefix cache": Side(None, our_scoring(data, theirs).work)}
+        return race(our_scoring(data, ours), peers, data.rows(4, 4), SCORING, tolerance=2e-3)
