@@ -87,8 +87,6 @@ class Transformer(Backbone):
             model.set_attn_implementation("eager")
         if self.device.type == "cpu" and runtime.dtype == torch.float32 and onednn.is_faster():
             onednn.use_in(model)
-        if tunes_all and self.device.type == "cpu" and runtime.trainer_count == 1:
-            _skip_unused_rows(model.get_input_embeddings())
         self.model: Any = model
         self._adapted = [adapted]  # in a list, so that its weights are registered once
 
@@ -160,17 +158,6 @@ class Transformer(Backbone):
         for _ in range(idle):
             results[0] = results[0] + 0 * run(groups[-1][-1:]).sum()
         return results
-
-
-def _skip_unused_rows(embedding: Any) -> None:
-    """Otherwise each pass fills a gradient for the whole vocabulary, which takes a tenth of a small encoder's step."""
-
-    def keep_dense(weight: Tensor) -> None:
-        if weight.grad is not None and weight.grad.is_sparse:  # only the first time: later ones are added to it
-            weight.grad = weight.grad.to_dense()
-
-    embedding.sparse = True
-    embedding.weight.register_post_accumulate_grad_hook(keep_dense)
 
 
 def within_memory(backbones: Sequence[Transformer], work: Callable[[], T]) -> T:
