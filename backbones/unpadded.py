@@ -24,7 +24,7 @@ PADDING_A_BUCKET = {"cpu": 48, "cuda": 2048}  # about what one more call to atte
 class Layout:
     shape: torch.Size  # of the padded batch
     tokens: Tensor  # where in that batch each token of the stream lies
-    firsts: Tensor  # where in the stream each sequence of the batch begins
+    firsts: Tensor  # where in the stream each sequence begins
     masks: list[Tensor]  # one a bucket: sequences by 1 by 1 by length
 
     @classmethod
@@ -33,11 +33,16 @@ class Layout:
         buckets = by_length(lengths, mask.numel(), PADDING_A_BUCKET[mask.device.type])
         places = [rows[:, None] * mask.shape[1] + np.arange(lengths[rows[0]]) for rows in buckets]
         stream = np.concatenate(places, axis=None)
-        firsts = np.flatnonzero(stream % mask.shape[1] == 0)[np.argsort(np.concatenate(buckets))]
+        firsts = np.flatnonzero(stream % mask.shape[1] == 0)
         tokens = torch.from_numpy(stream).to(mask.device)
         real = mask.flatten()[tokens].bool().split([each.size for each in places])
         masks = [each.view(len(rows), 1, 1, -1) for each, rows in zip(real, buckets, strict=True)]
         return cls(mask.shape, tokens, torch.from_numpy(firsts).to(mask.device), masks)
+
+    def in_buckets(self, rows: Tensor) -> list[Tensor]:
+        """Split rows that stand for the stream's tokens, or for its sequences."""
+        whole = len(rows) == len(self.tokens)
+        return list(rows.split([mask.numel() if whole else len(mask) for mask in self.masks]))
 
 
 def unpad(model: Any, first_tokens_only: bool) -> None:
@@ -69,13 +74,19 @@ def _unflatten(_: object, args: object, kwargs: dict[str, Any], output: Any) -> 
     output.last_hidden_state = padded.view(*layout.shape, -1)
 
 
-def _as_batch(_: object, args: object, kwargs: object, output: Any) -> None:
-    output.last_hidden_state = output.last_hidden_state.transpose(0, 1)
+def _as_batch(_: object, args: object, kwargs: dict[str, Any], output: Any) -> None:
+    layout = kwargs["attention_mask"]
+    output.last_hidden_state = output.last_hidden_state.transpose(0, 1)[layout.tokens[layout.firsts].argsort()]
 
 
 def _attend_from_first_tokens(block: Any, stream: Tensor, layout: Layout, **_: object) -> tuple[Tensor, None]:
-    attended, _weights = block.self(stream, attention_mask=layout)
-    return block.output(attended.index_select(1, layout.firsts), stream.index_select(1, layout.firsts)), None
+    own, firsts = block.self, stream.index_select(1, layout.firsts)
+    query, key, value = (
+        each.unflatten(2, (own.num_attention_heads, -1)).transpose(1, 2)
+        for each in (own.query(firsts), own.key(stream), own.value(stream))
+    )
+    attended = _attend(own, query, key, value, layout, own.dropout.p * own.training, own.scaling)[0]
+    return block.output(attended.flatten(2), firsts), None
 
 
 def _attend(
@@ -88,8 +99,7 @@ def _attend(
     scaling: float,
     **unused: object,
 ) -> tuple[Tensor, None]:
-    sizes = [mask.numel() for mask in layout.masks]
-    streams = [each.squeeze(0).transpose(0, 1).split(sizes) for each in (query, key, value)]
+    streams = [layout.in_buckets(each.squeeze(0).transpose(0, 1)) for each in (query, key, value)]
     attended = []
     for mask, *pieces in zip(layout.masks, *streams, strict=True):
         q, k, v = (piece.unflatten(0, (len(mask), -1)).transpose(1, 2) for piece in pieces)

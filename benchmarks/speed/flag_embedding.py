@@ -41,7 +41,8 @@ class Prompt:
 
 def scoring_peer(data, head, samples, batch_sizes):
     prompt = Prompt(head)
-    peer = FlagLLMReranker(head.config.backbone.model, devices="cpu", prompt=prompt.closing, max_length=1024)
+    plain = {"query_instruction_for_rerank": None, "passage_instruction_for_rerank": None}
+    peer = FlagLLMReranker(head.config.backbone.model, devices="cpu", prompt=prompt.closing, max_length=1024, **plain)
     _answer_yes_minus_no(peer.model, head)
     pairs = {
         tuple(rows): [(prompt.query(query), prompt.passage(item)) for query, item in pair_texts(head, data, rows)]

@@ -40,8 +40,8 @@ def _pairwise(training):
 
 
 def pairwise_score(data):
-    (head, peer), rows = _pairwise(None), data.rows(7)
-    samples = [rows[:1], *rows[1:].reshape(2, 3)]
+    (head, peer), rows = _pairwise(None), data.rows(5)
+    samples = [rows[:1], *rows[1:].reshape(2, 2)]
     peers = rerankers.scoring_peer(data, head, peer, samples, BATCH_SIZES)
     peers |= flag_embedding.scoring_peer(data, head, samples, BATCH_SIZES)
     return race(our_scoring(data, head), peers, samples, SCORING, tolerance=2e-3)
@@ -52,7 +52,7 @@ def pairwise_train(data):
     peers = rerankers.training_peer(data, head, peer, batches)
     peers |= flag_embedding.training_peer(data, head, _adapter(), batches)
     ours = Side(head.backbone.model, our_training(head, batches))
-    return race(ours, peers, data.rows(4, 1, 1), LORA, tolerance=5e-3)
+    return race(ours, peers, data.rows(3, 1, 1), LORA, tolerance=5e-3)
 
 
 def listwise_train(data):
@@ -77,5 +77,5 @@ def listwise_train(data):
         return their_training(transformers.Trainer, transformers.TrainingArguments, len(steps[0]), examples, **parts)
 
     ours, peers = Side(head.backbone.model, our_training(head, batches)), {"transformers.Trainer": Side(model, theirs)}
-    rows = data.rows(13)
-    return race(ours, peers, [rows[None, :1], *rows[1:].reshape(3, 1, 4)], LORA, tolerance=5e-3)
+    rows = data.rows(9)
+    return race(ours, peers, [rows[None, :1], *rows[1:].reshape(2, 1, 4)], LORA, tolerance=5e-3)

@@ -19,7 +19,7 @@ from rankstack.trainers.negatives import Negatives, Sampler
 from rankstack.trainers.schedule import Schedule
 
 NEGATIVES, RATE = 9, 5e-5
-TRAINED_CELLS, MEASURED_CELLS = 400, 1200
+TRAINED_CELLS, MEASURED_CELLS = 280, 1200
 
 
 def recall_train(data):

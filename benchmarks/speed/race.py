@@ -86,10 +86,10 @@ def _counting_tokens(model):
 
 
 def _weights_used(model):
-    """By each token. In the last layer of a classifier, only the first goes on past attention."""
+    """By each token. In the last layer of a classifier, all but the first need only a key and a value."""
     names = [name for name in projections(model) if "lora_" not in name and "pooler" not in name]
     if hasattr(model, "classifier"):
-        names = names[:-3]
+        names = names[:-6] + names[-5:-3]
     return sum(model.get_submodule(name).weight.numel() for name in names)
 
 
