@@ -27,7 +27,7 @@ stages:
   lexical:
     item: "{misconception} {explanation}"
 
-  warm_up: # no real label reaches it, so it would serve any number of folds
+  warm_up:
     kind: two_tower
     backbone: { model: "${vars.encoder}" }
     query: ${vars.query}
@@ -38,3 +38,4 @@ stages:
 
   neighbours:
     data: [train, synthetic]
+    nearest: 1.0 # every misconception has examples, so it favours no seen label

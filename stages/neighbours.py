@@ -11,24 +11,25 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from rankstack.backbones.runtime import Runtime
-from rankstack.core.data import RankingSet
+from rankstack.core.arrays import Array
+from rankstack.core.data import SIDES, RankingSet
 from rankstack.core.errors import UserError
-from rankstack.core.files import read_json, write_json
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects
 from rankstack.core.shard import Shard
-from rankstack.stages.base import TRAIN, Job, Model, RecallConfig, Stage
-from rankstack.stages.search import SCORES_A_BLOCK, search
+from rankstack.stages.base import TRAIN, Final, Job, Model, RecallConfig, Stage
+from rankstack.stages.search import SCORES_A_BLOCK, PerCatalogue, search
 
-VECTORS, ANSWERS = "examples.safetensors", "answers.json"
+VECTORS, FACTS = "examples.safetensors", "examples.parquet"
 
 
 class NeighboursConfig(RecallConfig):
+    final: Annotated[Final, Affects.NOTHING] = "refit"
     input: str
     """A two-tower stage that keeps its vectors, and has one model: frozen, or trained under a hold-out."""
     data: list[str] = Field([TRAIN], min_length=1)
     """The sets whose queries are the examples, as in `train.data`."""
-    nearest: Annotated[NonNegativeFloat, Affects.OUTPUT] = 1.0
+    nearest: Annotated[NonNegativeFloat, Affects.OUTPUT] = 0.5
     """The weight of the query's cosine with the item's nearest example, or with the item itself if that is nearer."""
     hub: Annotated[NonNegativeFloat, Affects.OUTPUT] = 0.3
     """The weight of a penalty on items that lie near many queries: the mean cosine of the closest examples."""
@@ -57,43 +58,58 @@ class Neighbours(Stage[NeighboursConfig]):
             raise UserError("neighbours need a catalogue that all queries share.")
 
     def fit(self, job: Job, folder: Path) -> None:
-        vectors, answers = [], []
+        vectors, facts = [], []
         for shard in job.shards():
-            labels = shard.data.labels
-            vectors.append(shard.inputs[self.config.input].vectors("query", labels["query"]))
-            answers += shard.data.column("item", "id", labels["item"]).tolist()
+            data, queries = shard.data, shard.data.labels["query"]
+            vectors.append(shard.inputs[self.config.input].vectors("query", queries))
+            answers = data.items.loc[data.labels["item"], ["id", *data.fields("item")]]
+            facts.append(answers.assign(group=data.column("query", "group", queries)))
         save_file({"vectors": torch.from_numpy(np.vstack(vectors))}, folder / VECTORS)
-        write_json(folder / ANSWERS, answers)
+        pd.concat(facts).to_parquet(folder / FACTS, index=False)
 
     def load(self, folder: Path, runtime: Runtime) -> Model:
         examples = load_file(folder / VECTORS)["vectors"].to(runtime.torch_device())
-        return Recollection(self.config, examples, read_json(folder / ANSWERS))
+        return Recollection(self.config, examples, pd.read_parquet(folder / FACTS))
 
 
 class Recollection(Model):
-    def __init__(self, config: NeighboursConfig, examples: Tensor, answers: list[str]) -> None:
-        self.config, self.examples, self.answers = config, examples, answers
+    def __init__(self, config: NeighboursConfig, examples: Tensor, facts: pd.DataFrame) -> None:
+        """`facts` has each example's fold group, and its answer's id and fields."""
+        self.config, self.examples, self.facts = config, examples, facts
+        self.answer_rows = PerCatalogue(self._answer_rows)
         self.penalised: tuple[Tensor, Tensor] | None = None  # the last catalogue's vectors, and its penalties
 
     def __call__(self, shard: Shard) -> Scores:
-        config, data, device = self.config, shard.data, self.examples.device
+        config, data = self.config, shard.data
         queries, items = (
-            torch.from_numpy(shard.inputs[config.input].vectors(side, data.table(side).index)).to(device)
-            for side in ("query", "item")
+            self._tensor(shard.inputs[config.input].vectors(side, data.table(side).index)) for side in SIDES
         )
-        answers = torch.from_numpy(pd.Index(data.items["id"]).get_indexer(self.answers)).to(device)
-        examples, answers = self.examples[answers >= 0], answers[answers >= 0]
-        penalties = self._penalties(items)
+        answers, penalties = self.answer_rows(data), self._penalties(items)
+        groups = pd.factorize(pd.concat([data.queries["group"], self.facts["group"]]))[0]
+        own_groups, example_groups = self._tensor(groups).split([len(queries), len(self.examples)])
 
-        def nearest(block: Tensor, cosines: Tensor) -> Tensor:
-            return cosines.scatter_reduce(1, answers.expand(len(block), -1), block @ examples.T, "amax")
+        def nearest(block: Tensor, cosines: Tensor, groups: Tensor) -> Tensor:
+            # A training row mustn't meet its own group, which no new query will.
+            hidden = (answers < 0) | ((groups[:, None] == example_groups) & (shard.fold is not None))
+            nearness = (block @ self.examples.T).masked_fill_(hidden, -torch.inf)
+            return cosines.scatter_reduce(1, answers.clamp(min=0).expand(len(block), -1), nearness, "amax")
 
-        def similarity(rows: slice, _: slice) -> Tensor:
+        def similarity(rows: slice, pool: slice) -> Tensor:
             cosines = queries[rows] @ items.T
-            nearness = torch.cat(list(map(nearest, self._blocks(queries[rows]), self._blocks(cosines))))
-            return (cosines + config.nearest * nearness) / (1 + config.nearest) - penalties
+            nearness = torch.cat(list(map(nearest, *map(self._blocks, (queries[rows], cosines, own_groups[rows])))))
+            return ((cosines + config.nearest * nearness) / (1 + config.nearest) - penalties)[:, pool]
 
         return search(data, similarity, config.temperature, config.listed(data))
+
+    def _answer_rows(self, data: RankingSet) -> Tensor:
+        """Of each example, or -1. An id alone won't do: other items may have been given the same ones."""
+        rows = pd.Index(data.items["id"]).get_indexer(self.facts["id"])
+        fields = self.facts.columns.drop("group").intersection(data.items.columns)
+        now, then = (table[fields].fillna("").to_numpy() for table in (data.items.iloc[rows], self.facts))
+        return self._tensor(np.where((now == then).all(1), rows, -1))
+
+    def _tensor(self, values: Array) -> Tensor:
+        return torch.as_tensor(values, device=self.examples.device)
 
     def _penalties(self, items: Tensor) -> Tensor:
         if not (self.penalised and self.penalised[0].equal(items)):

@@ -1,7 +1,6 @@
 # Everything but the neural models.
 task: ai4code
 profile: cpu
-split: { folds: 5, holdout: true }
 
 stages:
   lexical:

@@ -27,6 +27,7 @@ ON_REQUEST = {
     "llm-pairwise-score-vllm": "vllm:pairwise_score",
     "encode-int8": "int8:encode",
 }
+OF_ALL_LENGTHS = ("notebook-recall-train", "time-to-score", "encode-int8")
 SHOWN = ("name", "peer", "ratio", "token_ratio", "share_of_limit", "metric", "peer_metric")
 
 
@@ -41,8 +42,11 @@ def main():
     data, limit, results = Data(arguments.eedi, arguments.notebooks, arguments.lengths), processor_limit(), []
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     for name in arguments.rows:
+        if arguments.lengths != "all" and name in OF_ALL_LENGTHS:
+            continue
         found = resolve_name(f"{__package__}.{(ROWS | ON_REQUEST)[name]}")(data)
-        results.append({"name": name, **found, "share_of_limit": found.get("gflops", 0) / limit or None})
+        share = found.get("gflops", 0) / limit or None
+        results.append({"name": name, **found, "share_of_limit": share, "lengths": arguments.lengths})
         arguments.output.write_text(json.dumps(results, indent=2) + "\n")
         print(f"{name}: {found['ratio']:.2f}x", flush=True)
     table = display.table([{key: row.get(key) for key in SHOWN} for row in results])

@@ -1,6 +1,7 @@
 """`rankstack.load(…).rank`, against `encode` and `semantic_search` over a catalogue that is already encoded."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,8 @@ import yaml
 from sentence_transformers import SentenceTransformer, util
 
 import rankstack
-from benchmarks.speed.race import SCORING, Side, race, timed
+from benchmarks.speed.encoders import BATCH_SIZES
+from benchmarks.speed.race import SCORING, Side, fastest, race, timed
 from benchmarks.speed.texts import ENCODER
 
 QUERY = "{construct}. {question}\nWrong: {answer}"
@@ -37,9 +39,10 @@ def _race(data, samples):
     def ours(sample):
         return ranker.rank([queries[row] for row in sample], top=TOP)["score"].to_numpy()
 
-    def theirs(sample):
-        vectors = peer.encode([QUERY.format(**queries[row]) for row in sample], convert_to_tensor=True)
+    def theirs(sample, size):
+        vectors = peer.encode([QUERY.format(**queries[row]) for row in sample], batch_size=size, convert_to_tensor=True)
         return np.array([hit["score"] for hits in util.semantic_search(vectors, catalogue, top_k=TOP) for hit in hits])
 
-    peers = {"encode and semantic_search": Side(None, timed(theirs))}
+    best = fastest(BATCH_SIZES, partial(theirs, samples[0]))
+    peers = {f"encode, batch {best}, and semantic_search": Side(None, timed(partial(theirs, size=best)))}
     return race(Side(None, timed(ours)), peers, samples, SCORING, tolerance=1e-3)

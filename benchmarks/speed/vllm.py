@@ -12,7 +12,7 @@ from rankstack.tasks.eedi import Eedi
 def pairwise_score(data):
     ours, theirs = (
         Pairwise(PairwiseConfig(backbone={"model": LANGUAGE_MODEL, **engine}, **Eedi.wording), Setup(CPU))
-        for engine in ({}, {"engine": "vllm", "vllm": {"max_model_len": 1024, "enforce_eager": True}})
+        for engine in ({}, {"engine": "vllm", "vllm": {"max_model_len": 1024}})
     )
     with closing(theirs):
         peers = {"vLLM, with its prefix cache": Side(None, our_scoring(data, theirs).work)}

@@ -3,7 +3,7 @@
 # For some hundreds of notebooks on two cores. On the whole competition set, add limit=600 or use ai4code/best.
 task: ai4code
 profile: cpu
-runtime: { precision: auto } # bf16 where the processor has it, which is over twice as fast
+runtime: { precision: auto } # bf16 where the processor has it
 split: { folds: 3 }
 
 vars:
