@@ -1,9 +1,7 @@
 """Ranks by shared words (BM25) or shared character n-grams (TF-IDF)."""
 
-from collections.abc import Callable
-from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 import pandas as pd
@@ -11,7 +9,7 @@ import torch
 from pydantic import PositiveInt
 
 from rankstack.backbones.runtime import Runtime
-from rankstack.core.arrays import Array, Runs
+from rankstack.core.arrays import Runs
 from rankstack.core.data import RankingSet, Side
 from rankstack.core.errors import UserError
 from rankstack.core.files import read_json, write_json
@@ -21,13 +19,11 @@ from rankstack.core.shard import Shard
 from rankstack.core.templates import Template, plain_text
 from rankstack.stages.base import TRAIN, Final, Job, Model, RecallConfig, Stage
 from rankstack.stages.search import PerCatalogue, search
+from rankstack.stages.terms import Bm25, CharacterTfidf
 from rankstack.trainers.gbdt import fit_linear_softmax
 
-WORD = r"[^\W_]+"  # snake_case names count as their words
 CALIBRATION_QUERIES = 1000
 CALIBRATION_DEPTH = 1000
-
-Similarity = Callable[[slice, slice], Array]
 
 
 class LexicalConfig(RecallConfig):
@@ -48,6 +44,7 @@ class Lexical(Stage[LexicalConfig]):
     """All that it learns is the temperature that turns its scores into probabilities."""
 
     Config = LexicalConfig
+    version = 2
 
     @property
     def training_sets(self) -> list[str]:
@@ -94,83 +91,7 @@ class Matcher(Model):
             self.config.listed(data),
         )
 
-    def _index(self, data: RankingSet) -> "Bm25 | CharacterTfidf":
+    def _index(self, data: RankingSet) -> Bm25 | CharacterTfidf:
         config = self.config
         texts = list(map(plain_text, Template(config.item, "item").drafts(data, items=data.items.index)))
         return Bm25(texts) if config.method == "bm25" else CharacterTfidf(texts, config.ngrams, config.first_mentions)
-
-
-class Bm25:
-    def __init__(self, items: list[str]) -> None:
-        self.items = self._words(items)
-        self.pool_index = lru_cache(1)(self._index)
-
-    def against(self, queries: list[str]) -> Similarity:
-        words = self._words(queries)
-
-        def similarity(rows: slice, pool: slice) -> Array:
-            index = self.pool_index(pool.start, pool.stop)
-            return np.stack([index.get_scores(query or [" "]) for query in words[rows]])
-
-        return similarity
-
-    def _index(self, start: int, stop: int) -> Any:
-        import bm25s
-
-        index = bm25s.BM25()
-        # bm25s can't index a pool without words, and no query holds this one.
-        index.index([words or ["_"] for words in self.items[start:stop]], show_progress=False)
-        return index
-
-    @staticmethod
-    def _words(texts: list[str]) -> list[list[str]]:
-        import bm25s
-
-        return list(bm25s.tokenize(texts, token_pattern=WORD, return_ids=False, show_progress=False, allow_empty=True))
-
-
-class CharacterTfidf:
-    def __init__(self, items: list[str], ngrams: tuple[int, int], first_mentions: bool = False) -> None:
-        self.ngrams, self.first_mentions = ngrams, first_mentions
-        self.items = self._counts(items)
-
-    def against(self, queries: list[str]) -> Similarity:
-        counts = self._counts(queries)
-        return lambda rows, pool: _cosines(counts[rows], self.items[pool], self.first_mentions)
-
-    def _counts(self, texts: list[str]) -> Any:
-        """Each distinct word is cut into n-grams once, which is many times faster than cutting each text."""
-        from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
-
-        words = CountVectorizer(token_pattern=WORD, dtype=np.float32)
-        word_counts = words.fit_transform([*texts, "nonempty"])[:-1]
-        ngrams = HashingVectorizer(
-            analyzer="char_wb",
-            ngram_range=tuple(sorted(self.ngrams)),
-            n_features=2**22,
-            norm=None,
-            alternate_sign=False,
-            dtype=np.float32,
-        )
-        # Sorted, so that sums, and with them ties, don't depend on which other texts are here.
-        return (word_counts @ ngrams.transform(words.get_feature_names_out())).sorted_indices()
-
-
-def _cosines(queries: Any, items: Any, first_mentions: bool) -> Array:
-    """Sublinear TF-IDF cosines, as scikit-learn defines them, with document frequencies from the items."""
-    from scipy.sparse import csr_array
-
-    terms, columns = np.unique(np.r_[queries.indices, items.indices], return_inverse=True)
-    frequency = np.bincount(columns[queries.nnz :], minlength=len(terms))
-    idf = (np.log((1 + items.shape[0]) / (1 + frequency)) + 1).astype(np.float32)
-
-    def unit_rows(counts: Any, own_columns: Array) -> Any:
-        weights = (1 + np.log(counts.data)) * idf[own_columns]
-        rows = np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr))
-        weights /= np.sqrt(np.bincount(rows, weights**2))[rows]
-        return csr_array((weights, own_columns, counts.indptr), shape=(counts.shape[0], len(terms)))
-
-    query_rows, item_rows = unit_rows(queries, columns[: queries.nnz]), unit_rows(items, columns[queries.nnz :])
-    if first_mentions:
-        item_rows.data[pd.Index(item_rows.indices).duplicated()] = 0
-    return np.asarray((query_rows @ item_rows.T).toarray())

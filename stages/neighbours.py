@@ -31,7 +31,7 @@ class NeighboursConfig(RecallConfig):
     """The sets whose queries are the examples, as in `train.data`."""
     nearest: Annotated[NonNegativeFloat, Affects.OUTPUT] = 0.5
     """The weight of the query's cosine with the item's nearest example, or with the item itself if that is nearer."""
-    hub: Annotated[NonNegativeFloat, Affects.OUTPUT] = 0.3
+    hub: Annotated[NonNegativeFloat, Affects.OUTPUT] = 0.15
     """The weight of a penalty on items that lie near many queries: the mean cosine of the closest examples."""
     hub_examples: Annotated[PositiveInt, Affects.OUTPUT] = 10
     temperature: Annotated[PositiveFloat, Affects.OUTPUT] = 0.05

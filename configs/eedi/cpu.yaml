@@ -43,4 +43,4 @@ stages:
     kind: blend
     method: geometric
     inputs: [neighbours, lexical]
-    weights: [1, 0.3]
+    weights: [1, 0.16]

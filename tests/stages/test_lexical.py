@@ -8,18 +8,20 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from rankstack.core.shard import Shard
 from rankstack.stages import search
-from rankstack.stages.lexical import CharacterTfidf, LexicalConfig, Matcher
+from rankstack.stages.lexical import LexicalConfig, Matcher
+from rankstack.stages.terms import CharacterTfidf
 from tests.support.building import catalogue_set, key
 
 
-def test_tfidf_equals_scikit_learns():
-    items = ["read_csv of the data", "plot the data data", "fit a model"]
-    queries = ["model data", "plot plot read"]
+@pytest.mark.parametrize("ngrams", [(3, 5), (1, 2), (5, 6)])
+def test_tfidf_equals_scikit_learns(ngrams):
+    items = ["read_csv of the data", "plot the data data", "fit a model 模型 aaaaaa"]
+    queries = ["model data 模型", "plot plot read a"]
     peer = TfidfVectorizer(
-        analyzer="char_wb", ngram_range=(3, 5), sublinear_tf=True, preprocessor=lambda text: re.sub("_", " ", text)
+        analyzer="char_wb", ngram_range=ngrams, sublinear_tf=True, preprocessor=lambda text: re.sub("_", " ", text)
     )
     expected = (peer.fit(items).transform(queries) @ peer.transform(items).T).toarray()
-    np.testing.assert_allclose(CharacterTfidf(items, (3, 5)).against(queries)(slice(2), slice(3)), expected, atol=1e-6)
+    np.testing.assert_allclose(CharacterTfidf(items, ngrams).against(queries)(slice(2), slice(3)), expected, atol=1e-6)
 
 
 def test_first_mentions_credit_each_word_to_the_item_that_brings_it_in():
