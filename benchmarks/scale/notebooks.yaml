@@ -12,3 +12,4 @@ stages:
     kind: gbdt
     inputs: [lexical]
     target: position
+    lightgbm: { rounds: 100 }
