@@ -36,6 +36,7 @@ from rankstack.tasks.ai4code import AI4Code
 from rankstack.tasks.eedi import Eedi
 
 NO_DROPOUT = {"config_kwargs": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}}
+SPECIAL_TOKEN = r"\[(?:CLS|SEP|MASK|PAD|UNK)\]"  # in a cell, it is text to rankstack and a token to the peer
 BATCH_SIZES = (8, 16, 32, 64, 128)
 
 
@@ -80,7 +81,9 @@ def encode(data):
         for name, rows in (("eedi", data.eedi.data), ("cells", data.notebooks)):
             for side in ("query", "item"):
                 table = rows.table(side)
-                table = table.iloc[data.of_length(table)].sample(size, random_state=rng).sort_index()
+                table = table.iloc[data.of_length(table)]
+                table = table[~table.astype(str).apply(lambda column: column.str.contains(SPECIAL_TOKEN)).any(axis=1)]
+                table = table.sample(size, random_state=rng).sort_index()
                 part = replace(rows, **{"queries" if side == "query" else "items": table})
                 samples[-1].append((heads[name], part, side, side_texts(heads[name], part, side, table.index)))
 
