@@ -8,10 +8,11 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from rankstack.core.arrays import Array
 from rankstack.core.data import RankingSet
 from rankstack.core.scores import Scores
 
-SCORES_A_BLOCK = 2**26
+SCORES_A_BLOCK = 2**25
 
 T = TypeVar("T")
 
@@ -27,13 +28,18 @@ def search(
         step = max(1, SCORES_A_BLOCK // size)
         for start in range(queries.start, queries.stop, step):
             rows = slice(start, min(start + step, queries.stop))
-            scores = similarity(rows, items)
-            best, columns = scores.topk(min(depth or size, size), sorted=False)
-            probability = (best / temperature - scores.div_(temperature).logsumexp(1, keepdim=True)).exp()
-            found = item_keys[items][columns.cpu().numpy()]
-            block = (query_keys[rows].repeat(best.shape[1]), found, best.cpu().numpy(), probability.cpu().numpy())
+            columns, best, probability = _best(similarity(rows, items), temperature, min(depth or size, size))
+            block = (query_keys[rows].repeat(best.shape[1]), item_keys[items][columns], best, probability)
             blocks.append([column.ravel() for column in block])
     return Scores.ranked(*map(np.concatenate, zip(*blocks, strict=True)))
+
+
+def _best(scores: Tensor, temperature: float, depth: int) -> list[Array]:
+    """Each row's best columns, their scores and their probabilities. It works in place, since the block is large."""
+    best, columns = scores.topk(depth, sorted=False)
+    weights = scores.sub_(best.amax(1, keepdim=True)).div_(temperature).exp_()
+    probability = weights.gather(1, columns) / weights.sum(1, keepdim=True)
+    return [each.cpu().numpy() for each in (columns, best, probability)]
 
 
 def search_vectors(data: RankingSet, queries: Tensor, items: Tensor, temperature: float, depth: int | None) -> Scores:
