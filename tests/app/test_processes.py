@@ -1,4 +1,3 @@
-import socket
 import subprocess
 import time
 
@@ -7,19 +6,13 @@ import pytest
 
 from rankstack import UserError
 from rankstack.child import Child, OutOfTimeError
-from tests.support.commands import COMMAND
+from tests.support.commands import COMMAND, assert_same_models, free_address
 from tests.support.tiny import save_tiny
 
 
 @pytest.fixture(autouse=True)
 def _on_loopback(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-
-
-def assert_same_models(one, other):
-    for name, figures in one.metrics["stages"].items():
-        assert other.metrics["stages"][name]["metric"] == pytest.approx(figures["metric"], abs=0.005)
-        assert other.metrics["stages"][name]["loss"] == pytest.approx(figures["loss"], abs=2e-3)
 
 
 @pytest.mark.slow
@@ -60,8 +53,7 @@ def test_fsdp_trains_resumes_and_saves_the_models_that_one_process_does(run, rec
 
 @pytest.mark.slow
 def test_a_second_machine_joins_for_the_whole_run(run, cascade):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
+    address = free_address()
     with subprocess.Popen([*COMMAND, "join", address], stdout=subprocess.PIPE, text=True) as second:
         try:
             together = run(cascade, "runtime.machines=2", f"runtime.coordinator={address}")
