@@ -6,6 +6,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 
 from benchmarks.speed.race import processor_limit
+from benchmarks.speed.rig import RIG
 from benchmarks.speed.texts import LENGTHS, Data
 from rankstack import display
 
@@ -45,12 +46,13 @@ def main():
         if arguments.lengths != "all" and name in OF_ALL_LENGTHS:
             continue
         found = resolve_name(f"{__package__}.{(ROWS | ON_REQUEST)[name]}")(data)
+        RIG.runtime.free_memory()
         share = found.get("gflops", 0) / limit or None
         results.append({"name": name, **found, "share_of_limit": share, "lengths": arguments.lengths})
         arguments.output.write_text(json.dumps(results, indent=2) + "\n")
         print(f"{name}: {found['ratio']:.2f}x", flush=True)
     table = display.table([{key: row.get(key) for key in SHOWN} for row in results])
-    print(f"\n{table}\n\nThe float32 limit is {limit:.0f} GFLOP/s. Wrote {arguments.output}")
+    print(f"\n{table}\n\nThe limit is {limit:,.0f} GFLOP/s in {RIG.dtype}. Wrote {arguments.output}")
 
 
 if __name__ == "__main__":

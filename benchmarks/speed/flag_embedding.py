@@ -5,7 +5,6 @@ two of its own line breaks.
 """
 
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import pandas as pd
@@ -21,20 +20,16 @@ from FlagEmbedding.abc.finetune.reranker import (
 )
 from FlagEmbedding.finetune.reranker.decoder_only.base import CrossDecoderModel, DecoderOnlyRerankerTrainer
 
-from benchmarks.speed.race import Side, fastest, their_training, timed
-from benchmarks.speed.texts import pair_texts, slate_texts
+from benchmarks.speed.race import Side, at_best_batch, in_passes, their_training
+from benchmarks.speed.rig import RIG
+from benchmarks.speed.texts import chat_prompt, pair_texts, slate_texts
 
 NO_LIMIT = {"query_max_len": 1024, "passage_max_len": 1024}
 
 
 class Prompt:
     def __init__(self, head):
-        tokenizer, config = head.tokenizer.pretrained, head.config
-        message = f"{config.instruction}\n\n{{0}}\n\n{config.question}{{1}}"
-        chat = tokenizer.apply_chat_template(
-            [{"role": "user", "content": message}], tokenize=False, add_generation_prompt=True
-        )
-        before, after = chat.removeprefix(tokenizer.bos_token).split("{1}")
+        before, after = chat_prompt(head, "{0}", "{1}").removeprefix(head.tokenizer.pretrained.bos_token).split("{1}")
         (query, label), (ending, self.closing) = before.rsplit("\n", 1), after.split("\n", 1)
         self.query, self.passage = query.format, f"{label}{{}}{ending}".format
 
@@ -42,24 +37,23 @@ class Prompt:
 def scoring_peer(data, head, samples, batch_sizes):
     prompt = Prompt(head)
     plain = {"query_instruction_for_rerank": None, "passage_instruction_for_rerank": None}
-    peer = FlagLLMReranker(head.config.backbone.model, devices="cpu", prompt=prompt.closing, max_length=1024, **plain)
+    half = {"use_bf16": RIG.dtype == torch.bfloat16, "use_fp16": RIG.dtype == torch.float16}
+    peer = FlagLLMReranker(
+        RIG.language_model, devices=RIG.device, prompt=prompt.closing, max_length=1024, **plain | half
+    )
     _answer_yes_minus_no(peer.model, head)
-    pairs = {
-        tuple(rows): [(prompt.query(query), prompt.passage(item)) for query, item in pair_texts(head, data, rows)]
-        for rows in samples
-    }
+    pairs = pair_texts(head, data, samples, prompt.query, prompt.passage)
 
     def score(rows, size):
-        return peer.compute_score(pairs[tuple(rows)], batch_size=size)
+        return peer.compute_score(pairs(rows), batch_size=size)
 
-    best = fastest(batch_sizes, partial(score, samples[0]))
-    return {f"FlagLLMReranker, batch {best}": Side(peer.model, timed(partial(score, size=best)))}
+    return at_best_batch("FlagLLMReranker", peer.model, score, samples[0], batch_sizes)
 
 
-def training_peer(data, head, adapter, batches):
-    name, prompt = head.config.backbone.model, Prompt(head)
+def training_peer(data, head, adapter, batches, queries_held):
+    name, prompt = RIG.language_model, Prompt(head)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left")
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_cache=False)
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=RIG.dtype, use_cache=False)
     _answer_yes_minus_no(model, head)
     adapted = peft.get_peft_model(model, adapter)
 
@@ -68,6 +62,7 @@ def training_peer(data, head, adapter, batches):
         passages = [list(map(prompt.passage, items)) for items in candidates]
         rows = pd.DataFrame({"query": map(prompt.query, queries), "prompt": prompt.closing})
         rows = rows.assign(pos=[each[:1] for each in passages], neg=[each[1:] for each in passages])
+        passes = in_passes(len(steps[0]), queries_held)
         with tempfile.TemporaryDirectory() as folder:
             rows.to_json(file := Path(folder, "rows.jsonl"), orient="records", lines=True)
             arguments = AbsRerankerDataArguments([str(file)], folder, len(passages[0]), **NO_LIMIT)
@@ -76,7 +71,8 @@ def training_peer(data, head, adapter, batches):
                 AbsRerankerTrainingArguments,
                 len(steps[0]),
                 AbsLLMRerankerTrainDataset(arguments, tokenizer),
-                model=CrossDecoderModel(adapted, tokenizer, len(steps[0])),
+                passes,
+                model=CrossDecoderModel(adapted, tokenizer, passes["per_device_train_batch_size"]),
                 data_collator=AbsLLMRerankerCollator(tokenizer, **NO_LIMIT),
             )
 

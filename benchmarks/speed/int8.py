@@ -4,7 +4,6 @@ The other peer is sentence-transformers' own int8, through OpenVINO. Each side's
 """
 
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +13,9 @@ import torch
 from huggingface_hub import hf_hub_download
 from sentence_transformers import SentenceTransformer, export_static_quantized_openvino_model
 
-from benchmarks.speed.encoders import BATCH_SIZES, side_texts, two_tower
-from benchmarks.speed.race import SCORING, Side, fastest, race, timed
-from benchmarks.speed.texts import ENCODER
+from benchmarks.speed.encoders import side_texts, two_tower
+from benchmarks.speed.race import SCORING, Side, at_best_batch, race, timed
+from benchmarks.speed.rig import ENCODER, RIG
 from rankstack.backbones.batching import by_length, in_original_order
 from rankstack.core.data import SIDES
 from rankstack.core.metrics import average_precision
@@ -40,22 +39,21 @@ def encode(data):
     def float32(texts):
         return head.embedder(tokens(texts), "query")
 
-    openvino = partial(_openvino(queries[:CALIBRATION_TEXTS]).encode, convert_to_tensor=True)
-    best = fastest(BATCH_SIZES, lambda size: openvino(samples[0], batch_size=size))
-    through_onnx = _onnx(head.embedder.backbone)
-    peers = {
-        "rankstack's batches through ONNX Runtime, int8": lambda texts: through_onnx(tokens(texts)),
-        f"sentence-transformers through OpenVINO, int8, batch {best}": partial(openvino, batch_size=best),
-    }
+    openvino, onnx = _openvino(queries[:CALIBRATION_TEXTS]), _onnx(head.embedder.backbone)
 
-    def metric(embed):
-        scores = search_vectors(rows, embed(queries), embed(items), 1, DEPTH)
+    def through_openvino(texts, size):
+        return openvino.encode(texts, batch_size=size, convert_to_tensor=True)
+
+    def metric(side):
+        scores = search_vectors(rows, side.work(queries)[1], side.work(items)[1], 1, DEPTH)
         return average_precision(rows, scores, DEPTH).mean()
 
-    sides = {name: Side(None, timed(embed)) for name, embed in peers.items()}
-    found = race(Side(head.embedder.backbone.model, timed(float32)), sides, samples, SCORING, tolerance=None)
-    metrics = {name: metric(embed) for name, embed in peers.items()}
-    return found | {"metric": metric(float32), "peer_metric": metrics[found["peer"]], "metrics": metrics}
+    ours = Side(head.embedder.backbone.model, timed(float32))
+    peers = at_best_batch("sentence-transformers, OpenVINO", None, through_openvino, samples[0], RIG.batch_sizes)
+    peers["rankstack's batches, ONNX Runtime"] = Side(None, timed(lambda texts: onnx(tokens(texts))))
+    found = race(ours, peers, samples, SCORING, tolerance=None)
+    metrics = {name: metric(side) for name, side in peers.items()}
+    return found | {"metric": metric(ours), "peer_metric": metrics[found["peer"]], "metrics": metrics}
 
 
 def _onnx(backbone):

@@ -6,9 +6,9 @@ from datasets import Dataset
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
 
-from benchmarks.speed.encoders import NO_DROPOUT, side_texts, two_tower
+from benchmarks.speed.encoders import side_texts, two_tower
 from benchmarks.speed.race import FULL, Side, our_training, race, their_training
-from benchmarks.speed.texts import ENCODER
+from benchmarks.speed.rig import RIG
 from rankstack.core.metrics import pooled
 from rankstack.core.shard import Shard
 from rankstack.heads.base import EVERY_ITEM
@@ -19,7 +19,7 @@ from rankstack.trainers.negatives import Negatives, Sampler
 from rankstack.trainers.schedule import Schedule
 
 NEGATIVES, RATE = 9, 5e-5
-TRAINED_CELLS, MEASURED_CELLS = 280, 1200
+TRAINED_CELLS, MEASURED_CELLS = RIG.sized(230, 1500), 1200
 
 
 def recall_train(data):
@@ -34,7 +34,7 @@ def recall_train(data):
         )
     )
     shard = Shard(train)
-    head, peer = two_tower(AI4Code, shard), SentenceTransformer(ENCODER, **NO_DROPOUT)
+    head, peer = two_tower(AI4Code, shard), SentenceTransformer(RIG.encoder, **RIG.loading(True))
     steps = Schedule().steps(train.queries["siblings"].to_numpy(), np.ones(len(train.queries)), seed=0)
 
     def theirs(steps):
@@ -63,6 +63,8 @@ def recall_train(data):
     return found | {
         "metric": tau(lambda side: head.embed(test, side)),
         "peer_metric": tau(
-            lambda side: peer.encode(side_texts(head, test, side, test.table(side).index), convert_to_tensor=True)
+            lambda side: peer.encode(
+                side_texts(head, test, side, test.table(side).index), convert_to_tensor=True, normalize_embeddings=True
+            )
         ),
     }

@@ -1,23 +1,22 @@
 """Times several ways to do the same work, turn and turn about, and counts the tokens that each computes."""
 
 import tempfile
-import time
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import torch
 from transformers import PrinterCallback, TrainerCallback
 
+from benchmarks.speed.rig import RIG
 from rankstack.backbones import onednn
 from rankstack.backbones.adapters import projections
-from rankstack.backbones.runtime import Runtime
 from rankstack.trainers.loop import Course, Trainer
 from rankstack.trainers.schedule import Schedule
 
-CPU = Runtime(device="cpu")
 STANDSTILL = 1e-12  # a rate at which each step does all its work, and both sides keep the same weights
 # Passes over the weights that a token takes: forward; back to the inputs as well; and to the weights too.
 SCORING, LORA, FULL = 1, 2, 3
@@ -31,17 +30,18 @@ class Side:
 
 def timed(work):
     def run(*arguments):
-        started = time.perf_counter()
+        started = RIG.now()
         output = work(*arguments)
-        return time.perf_counter() - started, output
+        return RIG.now() - started, output
 
     return run
 
 
-def fastest(choices, work):
-    """The choice, such as a batch size, under which the work takes least."""
-    work(choices[0])
-    return min(choices, key=lambda choice: timed(work)(choice)[0])
+def at_best_batch(name, model, work, sample, sizes):
+    """A peer, named and at the batch size under which its work on this sample takes least."""
+    work(sample, sizes[0])
+    best = min(sizes, key=lambda size: timed(work)(sample, size)[0])
+    return {f"{name}, batch {best}": Side(model, timed(partial(work, size=best)))}
 
 
 def race(ours, peers, samples, passes, tolerance):
@@ -62,13 +62,13 @@ def race(ours, peers, samples, passes, tolerance):
                 np.testing.assert_allclose(output, outputs[0], atol=tolerance)
     seconds, tokens = seconds[:, 1:].sum(1), tokens[:, 1:].sum(1)
     ratios = dict(zip(peers, seconds[1:] / seconds[0], strict=True))
-    fastest_peer = 1 + np.argmin(seconds[1:])
+    fastest = 1 + np.argmin(seconds[1:])
     return {
-        "peer": min(ratios, key=ratios.get),
-        "ratio": min(ratios.values()),
-        "token_ratio": tokens[fastest_peer] / tokens[0] if tokens[fastest_peer] else None,
+        "peer": list(peers)[fastest - 1],
+        "ratio": seconds[fastest] / seconds[0],
+        "token_ratio": tokens[fastest] / tokens[0] if tokens[fastest] else None,
         "seconds": seconds[0],
-        "peer_seconds": seconds[fastest_peer],
+        "peer_seconds": seconds[fastest],
         "gflops": 2 * passes * _weights_used(ours.model) * tokens[0] / seconds[0] / 1e9 if tokens[0] else 0,
         "ratios": ratios,
     }
@@ -108,7 +108,7 @@ def our_training(head, make_batch, rate=STANDSTILL):
         with tempfile.TemporaryDirectory() as folder:
             course = Course("rankstack", list(steps), make_batch, 0)
             seconds, history = timed(
-                Trainer(head, course, Schedule(rate=rate, head_rate=rate), CPU, Path(folder)).train
+                Trainer(head, course, Schedule(rate=rate, head_rate=rate), RIG.runtime, Path(folder)).train
             )()
         return seconds, np.mean([row["loss"] for row in history])
 
@@ -117,32 +117,43 @@ def our_training(head, make_batch, rate=STANDSTILL):
 
 class Stopwatch(TrainerCallback):
     def on_epoch_begin(self, *_, **__):
-        self.started = time.perf_counter()
+        self.started = RIG.now()
 
     def on_epoch_end(self, *_, **__):
-        self.seconds = time.perf_counter() - self.started
+        self.seconds = RIG.now() - self.started
 
 
 def their_training(trainer_class, arguments_class, batch_size, dataset, settings=(), **parts):
     """The seconds of an epoch of a trainer built on transformers', without its setting up, and the mean loss."""
     with tempfile.TemporaryDirectory() as folder:
-        quiet = {
+        common = {
             "report_to": [],
             "save_strategy": "no",
             "logging_strategy": "no",
             "disable_tqdm": True,
-            "use_cpu": True,
+            "use_cpu": not RIG.on_gpu,
+            "bf16": RIG.dtype == torch.bfloat16,
+            "fp16": RIG.dtype == torch.float16,
+            "num_train_epochs": 1,
+            "per_device_train_batch_size": batch_size,
+            "learning_rate": STANDSTILL,
         }
-        common = {"num_train_epochs": 1, "per_device_train_batch_size": batch_size, "learning_rate": STANDSTILL}
-        arguments, watch = arguments_class(folder, **quiet | common | dict(settings)), Stopwatch()
+        arguments, watch = arguments_class(folder, **common | dict(settings)), Stopwatch()
         trainer = trainer_class(args=arguments, train_dataset=dataset, callbacks=[watch], **parts)
         trainer.remove_callback(PrinterCallback)
         loss = trainer.train().training_loss
     return watch.seconds, loss
 
 
+def in_passes(queries, most):
+    """The settings under which a peer takes a step of so many queries, holding at most `most` at once."""
+    size = min(queries, most)
+    return {"per_device_train_batch_size": size, "gradient_accumulation_steps": queries // size}
+
+
 def processor_limit():
-    """In GFLOP/s: the best of some large float32 matrix products, by either of torch's libraries."""
-    left, right = torch.randn(4096, 1536), torch.randn(1536, 1536)
-    products = [torch.nn.functional.linear, *([onednn.product] if onednn.is_faster() else [])]
-    return 2 * 4096 * 1536**2 / min(timed(product)(left, right)[0] for product in products * 12) / 1e9
+    """In GFLOP/s: the best of some large matrix products, by any of torch's libraries."""
+    rows, width = RIG.sized((4096, 1536), (16384, 8192))
+    left, right = (torch.randn(count, width, dtype=RIG.dtype, device=RIG.device) for count in (rows, width))
+    products = [torch.nn.functional.linear, *([onednn.product] if onednn.is_faster() and not RIG.on_gpu else [])]
+    return 2 * rows * width**2 / min(timed(product)(left, right)[0] for product in products * 12) / 1e9

@@ -1,7 +1,6 @@
 """`rankstack.load(…).rank`, against `encode` and `semantic_search` over a catalogue that is already encoded."""
 
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,9 +8,8 @@ import yaml
 from sentence_transformers import SentenceTransformer, util
 
 import rankstack
-from benchmarks.speed.encoders import BATCH_SIZES
-from benchmarks.speed.race import SCORING, Side, fastest, race, timed
-from benchmarks.speed.texts import ENCODER
+from benchmarks.speed.race import SCORING, Side, at_best_batch, race, timed
+from benchmarks.speed.rig import RIG
 
 QUERY = "{construct}. {question}\nWrong: {answer}"
 TOP = 10
@@ -26,9 +24,9 @@ def rank_many(data):
 
 
 def _race(data, samples):
-    stage = {"kind": "two_tower", "backbone": {"model": ENCODER}, "train": None, "query": QUERY}
-    recipe = {"task": {"name": "eedi", "trim_latex": False}, "profile": "cpu", "stages": {"recall": stage}}
-    peer, rows = SentenceTransformer(ENCODER), data.eedi.data
+    stage = {"kind": "two_tower", "backbone": {"model": RIG.encoder}, "train": None, "query": QUERY}
+    recipe = {"task": {"name": "eedi", "trim_latex": False}, "profile": RIG.profile, "stages": {"recall": stage}}
+    peer, rows = SentenceTransformer(RIG.encoder, **RIG.loading()), data.eedi.data
     catalogue = peer.encode(list(rows.items["misconception"]), convert_to_tensor=True)
     queries = rows.queries[["construct", "question", "answer"]].apply(lambda text: text.str[:200]).to_dict("records")
     with tempfile.TemporaryDirectory() as folder:
@@ -43,6 +41,5 @@ def _race(data, samples):
         vectors = peer.encode([QUERY.format(**queries[row]) for row in sample], batch_size=size, convert_to_tensor=True)
         return np.array([hit["score"] for hits in util.semantic_search(vectors, catalogue, top_k=TOP) for hit in hits])
 
-    best = fastest(BATCH_SIZES, partial(theirs, samples[0]))
-    peers = {f"encode, batch {best}, and semantic_search": Side(None, timed(partial(theirs, size=best)))}
-    return race(Side(None, timed(ours)), peers, samples, SCORING, tolerance=1e-3)
+    peers = at_best_batch("encode and semantic_search", None, theirs, samples[0], RIG.batch_sizes)
+    return race(Side(None, timed(ours)), peers, samples, SCORING, tolerance=RIG.sized(1e-3, 0.02))

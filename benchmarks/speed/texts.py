@@ -13,8 +13,6 @@ from rankstack.tasks.ai4code import AI4Code, AI4CodeConfig
 from rankstack.tasks.eedi import Eedi, EediConfig
 from rankstack.trainers.negatives import Negatives, Sampler
 
-ENCODER, CROSS_ENCODER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
-LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CANDIDATES = 25
 LENGTHS = {"all": (0, 1), "short": (0, 0.25), "long": (0.75, 1)}  # quantiles of a row's text
 
@@ -50,7 +48,7 @@ class Data:
 
     def rows(self, *shape):
         """Random queries. They are seldom siblings, which would share more and so flatter rankstack."""
-        return np.random.default_rng(0).choice(self.eligible, shape, replace=False)
+        return np.resize(np.random.default_rng(0).permutation(self.eligible), shape)
 
     def batches(self, negatives):
         """A function from rows to a training batch, with the same mined negatives each time."""
@@ -70,6 +68,17 @@ def slate_texts(head, data, slates):
     return queries, [rendered(head.tokenizer, items) for _, items in drafts]
 
 
-def pair_texts(head, data, rows):
-    queries, candidates = slate_texts(head, data, [data.slates[row] for row in rows])
-    return [(query, item) for query, items in zip(queries, candidates, strict=True) for item in items]
+def pair_texts(head, data, samples, as_query=str, as_item=str):
+    """A function from a sample to its pairs, which are made beforehand so that no peer is timed on them."""
+    pairs = {}
+    for rows in samples:
+        slates = zip(*slate_texts(head, data, [data.slates[row] for row in rows]), strict=True)
+        pairs[tuple(rows)] = [(as_query(query), as_item(item)) for query, items in slates for item in items]
+    return lambda rows: pairs[tuple(rows)]
+
+
+def chat_prompt(head, query, item):
+    """A pairwise language model's whole prompt, around these two placeholders."""
+    message = f"{head.config.instruction}\n\n{query}\n\n{head.config.question}{item}"
+    messages = [{"role": "user", "content": message}]
+    return head.tokenizer.pretrained.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)

@@ -2,8 +2,8 @@
 
 from contextlib import closing
 
-from benchmarks.speed.race import CPU, SCORING, Side, our_scoring, race
-from benchmarks.speed.texts import LANGUAGE_MODEL
+from benchmarks.speed.race import SCORING, Side, our_scoring, race
+from benchmarks.speed.rig import RIG
 from rankstack.heads.base import Setup
 from rankstack.heads.pairwise import Pairwise, PairwiseConfig
 from rankstack.tasks.eedi import Eedi
@@ -11,9 +11,11 @@ from rankstack.tasks.eedi import Eedi
 
 def pairwise_score(data):
     ours, theirs = (
-        Pairwise(PairwiseConfig(backbone={"model": LANGUAGE_MODEL, **engine}, **Eedi.wording), Setup(CPU))
+        Pairwise(PairwiseConfig(backbone={"model": RIG.language_model, **engine}, **Eedi.wording), Setup(RIG.runtime))
         for engine in ({}, {"engine": "vllm", "vllm": {"max_model_len": 1024}})
     )
     with closing(theirs):
         peers = {"vLLM, with its prefix cache": Side(None, our_scoring(data, theirs).work)}
-        return race(our_scoring(data, ours), peers, data.rows(4, 4), SCORING, tolerance=2e-3)
+        return race(
+            our_scoring(data, ours), peers, data.rows(4, RIG.sized(4, 64)), SCORING, tolerance=RIG.sized(2e-3, 0.25)
+        )
