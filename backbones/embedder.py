@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +13,7 @@ from rankstack.backbones.decoder import Engine, load_engine
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
 from rankstack.backbones.transformer import Transformer
+from rankstack.core.arrays import Array
 from rankstack.core.data import Side
 from rankstack.core.errors import UserError
 from rankstack.core.files import write_json
@@ -57,22 +59,24 @@ class Embedder(nn.Module):
 
     def tokenise(self, drafts: Sequence[Draft], side: Side) -> list[Tokens]:
         prompt = Piece(self.prompt(side))
-        return self.tokenizer.encode([[prompt, *draft] for draft in drafts])
+        sequences = self.tokenizer.encode([[prompt, *draft] for draft in drafts])
+        if not prompt.text or getattr(self.pooling, "include_prompt", True):
+            return sequences
+        unpooled = len(self.tokenizer.encode([[prompt]])[0].ids) - 1
+        return [each._replace(unpooled=unpooled) for each in sequences]
 
-    def forward(self, sequences: Sequence[Tokens], side: Side) -> Tensor:
-        if self._reads_last_token:
-            engine: Engine = self.backbone
-            pooled = engine.final_states(sequences)
-        else:
-            features: dict[str, Any] = {}
-            if self.prompt(side):  # for checkpoints that leave the prompt out of their pooling
-                features["prompt_length"] = len(self.tokenise([[]], side)[0].ids) - 1
+    def forward(self, sequences: Sequence[Tokens]) -> Tensor:
+        """Queries and items may come together."""
 
-            def pool(output: Any, mask: Tensor, _: object) -> Any:
-                states = {"token_embeddings": output.last_hidden_state.float().to(mask.device), "attention_mask": mask}
-                return self.pooling(features | states)["sentence_embedding"]
+        def pool(output: Any, mask: Tensor, group: Array) -> Tensor:
+            states = {"token_embeddings": output.last_hidden_state.float().to(mask.device), "attention_mask": mask}
+            lengths, own = np.unique([sequences[row].unpooled for row in group], return_inverse=True)
+            ways = [self.pooling(states | {"prompt_length": int(each)})["sentence_embedding"] for each in lengths]
+            pooled: Tensor = ways[0] if len(ways) == 1 else torch.stack(ways)[own, np.arange(len(group))]
+            return pooled
 
-            pooled = self.backbone.run(sequences, pool)
+        engine: Engine = self.backbone
+        pooled = engine.final_states(sequences) if self._reads_last_token else self.backbone.run(sequences, pool)
         return torch.nn.functional.normalize(self.after_pooling({"sentence_embedding": pooled})["sentence_embedding"])
 
     def save(self, folder: Path) -> None:

@@ -21,6 +21,7 @@ MESSAGE = "\0"
 class Tokens(NamedTuple):
     ids: list[int]
     segments: list[int] | None = None
+    unpooled: int = 0  # how many of the first are a prompt that pooling leaves out
 
 
 Segments = tuple[Draft, ...]  # one text, or a pair

@@ -21,7 +21,7 @@ from rankstack.core.arrays import Array, chunks
 from rankstack.core.errors import UserError, out_of_memory
 from rankstack.core.progress import progress, say
 
-PASS_COST = 32  # one more forward pass costs about as much as padding of the token budget over this
+PASS_COST = {"cpu": 1 / 32, "cuda": 1 / 4}  # of one more forward pass: as much as padding this share of a full one
 MOST_PASSES_HELD = 4  # a loss over more tokens than this many budgets always caches gradients
 FEWEST_BATCH_TOKENS = 64
 
@@ -133,7 +133,7 @@ class Transformer(Backbone):
             order = np.argsort(-np.asarray(lengths), kind="stable")
             groups = [order[cut] for cut in chunks(np.asarray(lengths)[order], self.batch_tokens)]
         else:
-            groups = by_length(lengths, self.batch_tokens, self.batch_tokens // PASS_COST)
+            groups = by_length(lengths, self.batch_tokens, int(self.batch_tokens * PASS_COST[self.device.type]))
         if torch.is_grad_enabled():
             return groups, self._with_gradients(groups, forward, sum(lengths))
         results = []

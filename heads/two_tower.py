@@ -78,7 +78,7 @@ class TwoTower(Retriever[TwoTowerConfig]):
         vectors = torch.empty(0)
         for start in range(0, len(keys), TEXTS_AT_ONCE):
             sequences, copies = self._distinct(data, side, keys[start : start + TEXTS_AT_ONCE])
-            piece = self.embedder(sequences, side)[self.tensor(copies, torch.long)]
+            piece = self.embedder(sequences)[self.tensor(copies, torch.long)]
             vectors = vectors if start else piece.new_empty(len(keys), piece.shape[1])
             vectors[start : start + len(piece)] = piece
         return vectors
@@ -88,10 +88,15 @@ class TwoTower(Retriever[TwoTowerConfig]):
         queries = np.array([slate.query for slate in slates])
         items = np.unique(np.concatenate([slate.items for slate in slates]))
         allowed, targets = self._contrasts(data, slates, queries, items)
-        query_texts, item_texts = self._distinct(data, "query", queries), self._distinct(data, "item", items)
+        query_texts, query_copies = self._distinct(data, "query", queries)
+        item_texts, item_copies = self._distinct(data, "item", items)
 
         def loss() -> Tensor:
-            cosines = self._vectors(*query_texts, "query", process) @ self._vectors(*item_texts, "item", process).T
+            # Both sides in one pass, since a GPU takes about as long over a small pass as over a full one.
+            vectors = self._vectors(query_texts + item_texts, process)
+            rows = self.tensor(np.r_[query_copies, len(query_texts) + item_copies], torch.long)
+            query_vectors, item_vectors = vectors.index_select(0, rows).split([len(queries), len(items)])
+            cosines = query_vectors @ item_vectors.T
             logits = (cosines / self.temperature()).masked_fill(~self.tensor(allowed, torch.bool), -torch.inf)
             return cross_entropy(logits, self.tensor(targets)) / len(slates)
 
@@ -125,12 +130,8 @@ class TwoTower(Retriever[TwoTowerConfig]):
             allowed[row, columns], targets[row, columns] = True, slate.target
         return allowed, targets
 
-    def _vectors(self, sequences: list[Tokens], copies: Array, side: Side, process: Process) -> Tensor:
+    def _vectors(self, sequences: list[Tokens], process: Process) -> Tensor:
         """Each process encodes a share of the texts, and all get every vector, with its gradient."""
-        if process.total == 1:
-            vectors = self.embedder(sequences, side)
-        else:
-            padded = sequences + sequences[:1] * (-len(sequences) % process.total)
-            vectors = process.gather(self.embedder(process.share(padded), side))
-        picked: Tensor = vectors.index_select(0, self.tensor(copies, torch.long))
-        return picked
+        padded = sequences + sequences[:1] * (-len(sequences) % process.total)
+        own: Tensor = self.embedder(process.share(padded))
+        return own if process.total == 1 else process.gather(own)

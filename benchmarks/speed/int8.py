@@ -37,7 +37,7 @@ def encode(data):
         return head.embedder.tokenise([[Piece(text)] for text in texts], "query")
 
     def float32(texts):
-        return head.embedder(tokens(texts), "query")
+        return head.embedder(tokens(texts))
 
     openvino, onnx = _openvino(queries[:CALIBRATION_TEXTS]), _onnx(head.embedder.backbone)
 

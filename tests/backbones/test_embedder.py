@@ -19,7 +19,7 @@ def embedder(model, pooling="auto", folder=None, trainable=False, **settings):
 
 def vectors(model, texts=TEXTS, side="query"):
     with torch.no_grad():
-        return model(model.tokenise([[Piece(text, UNLIMITED)] for text in texts], side), side)
+        return model(model.tokenise([[Piece(text, UNLIMITED)] for text in texts], side))
 
 
 def same(ours, theirs):
@@ -52,6 +52,8 @@ def test_a_checkpoints_pooling_prompts_and_layers_are_honoured_and_saved(tiny, t
     for model in (peer, SentenceTransformer(str(tmp_path / "ours"))):
         same(vectors(ours), model.encode_query(TEXTS, normalize_embeddings=True))
         same(vectors(ours, side="item"), model.encode_document(TEXTS, normalize_embeddings=True))
+    both = [tokens for side in ("query", "item") for tokens in ours.tokenise([[Piece(text)] for text in TEXTS], side)]
+    same(ours(both), torch.cat([vectors(ours), vectors(ours, side="item")]))
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_equal_labels_and_other_right_answers_are_no_negatives_and_equal_texts_a
     rows = []
     head.embedder.backbone.model.register_forward_hook(lambda *call: rows.append(len(call[2].last_hidden_state)))
     assert step_gradients(head, whole_batch(shard, 0))[0] == 0
-    assert rows == [3, 2]
+    assert rows == [3 + 2]
 
 
 def test_without_in_batch_negatives_a_query_still_has_some(tiny, planted):
