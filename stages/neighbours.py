@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.arrays import Array
-from rankstack.core.data import SIDES, RankingSet
+from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects
@@ -76,15 +76,13 @@ class Recollection(Model):
     def __init__(self, config: NeighboursConfig, examples: Tensor, facts: pd.DataFrame) -> None:
         """`facts` has each example's fold group, and its answer's id and fields."""
         self.config, self.examples, self.facts = config, examples, facts
-        self.answer_rows = PerCatalogue(self._answer_rows)
-        self.penalised: tuple[Tensor, Tensor] | None = None  # the last catalogue's vectors, and its penalties
+        self.catalogue = PerCatalogue(self._catalogue)
 
     def __call__(self, shard: Shard) -> Scores:
         config, data = self.config, shard.data
-        queries, items = (
-            self._tensor(shard.inputs[config.input].vectors(side, data.table(side).index)) for side in SIDES
-        )
-        answers, penalties = self.answer_rows(data), self._penalties(items)
+        vectors = shard.inputs[config.input]
+        queries = self._tensor(vectors.vectors("query", data.queries.index))
+        items, answers, penalties = self.catalogue(data, vectors)
         groups = pd.factorize(pd.concat([data.queries["group"], self.facts["group"]]))[0]
         own_groups, example_groups = self._tensor(groups).split([len(queries), len(self.examples)])
 
@@ -101,6 +99,13 @@ class Recollection(Model):
 
         return search(data, similarity, config.temperature, config.listed(data))
 
+    def _catalogue(self, data: RankingSet, vectors: Scores) -> tuple[Tensor, Tensor, Tensor]:
+        """The items' vectors, each example's answer among them, and their penalties."""
+        items = self._tensor(vectors.vectors("item", data.items.index))
+        count = min(self.config.hub_examples, len(self.examples))
+        crowding = [(block @ self.examples.T).topk(count).values.mean(1) for block in self._blocks(items)]
+        return items, self._answer_rows(data), self.config.hub * torch.cat(crowding)
+
     def _answer_rows(self, data: RankingSet) -> Tensor:
         """Of each example, or -1. An id alone won't do: other items may have been given the same ones."""
         rows = pd.Index(data.items["id"]).get_indexer(self.facts["id"])
@@ -110,13 +115,6 @@ class Recollection(Model):
 
     def _tensor(self, values: Array) -> Tensor:
         return torch.as_tensor(values, device=self.examples.device)
-
-    def _penalties(self, items: Tensor) -> Tensor:
-        if not (self.penalised and self.penalised[0].equal(items)):
-            count = min(self.config.hub_examples, len(self.examples))
-            crowding = [(block @ self.examples.T).topk(count).values.mean(1) for block in self._blocks(items)]
-            self.penalised = items, self.config.hub * torch.cat(crowding)
-        return self.penalised[1]
 
     def _blocks(self, rows: Tensor) -> list[Tensor]:
         """Small enough to be compared with every example at once."""

@@ -1,7 +1,7 @@
 """Exact top-k over each pool, a block of queries at a time."""
 
 from collections.abc import Callable
-from typing import Generic, TypeVar
+from typing import Concatenate, Generic, ParamSpec, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from rankstack.core.scores import Scores
 SCORES_A_BLOCK = 2**25
 
 T = TypeVar("T")
+P = ParamSpec("P")
 
 
 def search(
@@ -47,15 +48,18 @@ def search_vectors(data: RankingSet, queries: Tensor, items: Tensor, temperature
         return search(data, lambda rows, columns: queries[rows] @ items[columns].T, temperature, depth)
 
 
-class PerCatalogue(Generic[T]):
-    """Work on a set's items, done again only when they change, since all shards of a catalogue share them."""
+class PerCatalogue(Generic[P, T]):
+    """Work on a set's items, done again only when they change, since all shards of a catalogue share them.
 
-    def __init__(self, work: Callable[[RankingSet], T]) -> None:
+    Any further arguments have to follow from the items.
+    """
+
+    def __init__(self, work: Callable[Concatenate[RankingSet, P], T]) -> None:
         self._work = work
         self._last: list[tuple[pd.DataFrame, T]] = []
 
-    def __call__(self, data: RankingSet) -> T:
+    def __call__(self, data: RankingSet, *more: P.args, **named: P.kwargs) -> T:
         if not (self._last and (self._last[0][0] is data.items or self._last[0][0].equals(data.items))):
             self._last.clear()  # first, so that two large results are never held at once
-            self._last.append((data.items, self._work(data)))
+            self._last.append((data.items, self._work(data, *more, **named)))
         return self._last[0][1]
