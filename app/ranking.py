@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, Self, TypeAlias
 
 import pandas as pd
+from pandas.api.types import is_list_like, is_numeric_dtype
 
 from rankstack import external, layering
 from rankstack.core.data import RankingSet, Side
@@ -17,9 +18,11 @@ from rankstack.core.tables import as_text
 from rankstack.recipe import about
 from rankstack.saved_run import SavedRun
 from rankstack.stages.mixing import mean_of_folds
-from rankstack.submission import with_ids
+from rankstack.submission import id_columns
 
 Rows: TypeAlias = pd.DataFrame | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+
+SHOWN = ("query_id", "rank", "item_id", "score", "probability", "position")
 
 
 class Ranker:
@@ -35,7 +38,7 @@ class Ranker:
                 stage.check_online()
                 self._models[name] = [stage.load(each.folder(), graph.recipe.runtime) for each in saved.models(name)]
         self._catalogue, self._numbers = saved.catalogue(), saved.manifest["numbers"]
-        self._keyed: pd.DataFrame | None = None  # the catalogue as the stages see it
+        self._keyed: tuple[pd.DataFrame, pd.DataFrame] | None = None
 
     @property
     def catalogue(self) -> pd.DataFrame:
@@ -66,7 +69,7 @@ class Ranker:
         data = self._in_catalogue(asked) if items is None else self._build(asked, _table(items, "item"))
         self._graph.check_fields(data)
         ranked = pd.concat(self._rank_shard(shard, top) for shard in data.shards() if len(shard.queries))
-        return ranked.sort_values(["row", "rank"], ignore_index=True).drop(columns="row")
+        return ranked.sort_index(kind="stable", ignore_index=True)
 
     def close(self) -> None:
         for models in self._models.values():
@@ -89,19 +92,24 @@ class Ranker:
 
     def _as_in_training(self, data: RankingSet, side: Side) -> pd.DataFrame:
         """Stages take every numeric field as a feature, so any other is made text."""
-        table, numbers = data.table(side), self._numbers[side]
-        if lacking := [name for name in numbers if name not in data.numbers(side)]:
+        columns, numbers = dict(data.table(side).items()), self._numbers[side]
+        if lacking := [name for name in numbers if not is_numeric_dtype(columns.get(name))]:
             raise UserError(f"each {side} needs a number as its {lacking[0]}.")
-        texts = {name: as_text(table[name]) for name in data.fields(side) if name not in numbers}
-        return table.assign(**texts)[[*table.columns.drop(numbers), *numbers]]
+        texts = {name: as_text(columns[name]) for name in data.fields(side) if name not in numbers}
+        last = {name: columns.pop(name) for name in numbers}
+        return pd.DataFrame(columns | texts | last)
 
     def _in_catalogue(self, queries: pd.DataFrame) -> RankingSet:
-        """The catalogue is put in order once, however many calls use it."""
+        """The catalogue is put in order once, however many calls use it. In each, one item stands in for it."""
         if self._keyed is None:
-            self._keyed = self._build(queries, self.catalogue).items
-        return replace(self._build(queries, self._keyed[["id", *self._numbers["item"]]][:1]), items=self._keyed)
+            items = self._build(queries, self.catalogue).items
+            self._keyed = items, items[["id", *self._numbers["item"]]][:1]
+        items, stand_in = self._keyed
+        data = self._task.from_tables(queries, stand_in)
+        return replace(data, queries=self._as_in_training(data, "query"), items=items)
 
     def _rank_shard(self, data: RankingSet, top: int | None) -> pd.DataFrame:
+        """Indexed by the row in which each query came."""
         if not self._models:
             raise UserError("this ranker has been closed.")
         results: dict[str, Any] = {}
@@ -113,11 +121,12 @@ class Ranker:
         scores: Scores = results[self._graph.predictors[-1]]
         if data.ordered:
             scores = scores.with_outputs(positions(data, scores).to_frame("position"))
-        pairs = (scores := scores.top(top)).pairs
-        table = with_ids(data, scores).filter(["query_id", "rank", "item_id", "score", "probability", "position"])
-        text = data.items[data.fields("item")].select_dtypes(exclude=["number", "bool"])
-        fields = {name: data.column("item", name, pairs["item"]) for name in text if name not in table}
-        return table.assign(**fields, row=data.column("query", "row", pairs["query"]))
+        scores = scores.top(top)
+        everything, items = id_columns(data, scores), data.rows("item", scores.pairs["item"])
+        shown = {name: everything[name] for name in SHOWN if name in everything}
+        texts = [name for name in data.fields("item") if name not in (*shown, *self._numbers["item"])]
+        fields = {name: data.items[name].array.take(items) for name in texts}
+        return pd.DataFrame(shown | fields, index=data.column("query", "row", scores.pairs["query"]))
 
 
 def load(run: StrPath, *overrides: str, **settings: Any) -> Ranker:
@@ -126,7 +135,7 @@ def load(run: StrPath, *overrides: str, **settings: Any) -> Ranker:
 
 
 def _table(rows: Rows, side: str) -> pd.DataFrame:
-    one_row = isinstance(rows, Mapping) and not any(map(pd.api.types.is_list_like, rows.values()))
+    one_row = isinstance(rows, Mapping) and not any(map(is_list_like, rows.values()))
     table = pd.DataFrame([rows] if one_row or isinstance(rows, str) else rows)
     if table.empty or not all(isinstance(name, str) for name in table):
         raise UserError(f"expected at least one {side}, as a DataFrame or as dicts from field names to text.")

@@ -16,7 +16,7 @@ from rankstack.fitting import Fitting
 from rankstack.parts import TEST, Part
 from rankstack.saved_run import CATALOGUE, METRICS, writing_run
 from rankstack.stages.base import ROWS
-from rankstack.submission import with_ids, write_submission
+from rankstack.submission import id_columns, write_submission
 from rankstack.validation import Validation
 
 
@@ -74,7 +74,7 @@ def _write_scores(fitting: Fitting, stage: str, parts: list[Part], folder: Path)
     shards = ((part.fold, *scored) for part in parts for scored in fitting.scoring.scores(stage, part))
     for number, (fold, data, scores) in enumerate(shards):
         if len(scores.pairs):
-            table = with_ids(data, scores)
+            table = pd.DataFrame(id_columns(data, scores))
             _write_table(table if fold is None else table.assign(fold=fold), folder / f"{number:05}.parquet")
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from rankstack.core.data import RankingSet
+from rankstack.core.data import SIDES, RankingSet
 from rankstack.core.files import replacing
 from rankstack.core.scores import Scores
 from rankstack.core.task import Task
@@ -22,9 +22,9 @@ def write_submission(
     return rows
 
 
-def with_ids(data: RankingSet, scores: Scores) -> pd.DataFrame:
+def id_columns(data: RankingSet, scores: Scores) -> dict[str, Any]:
     """The pairs under the task's own ids, each with its query's outputs. The `import` stage reads this."""
-    pairs = scores.pairs
-    ids = {f"{side}_id": data.table(side)["id"].array.take(data.rows(side, pairs[side])) for side in ("query", "item")}
-    table = pd.DataFrame(ids).assign(rank=scores.ranks.astype("int32"))
-    return table.join(pairs.join(scores.outputs, on="query").drop(columns=["query", "item"]))
+    pairs = {name: column.to_numpy() for name, column in scores.pairs.items()}
+    ids = {f"{side}_id": data.table(side)["id"].array.take(data.rows(side, pairs.pop(side))) for side in SIDES}
+    outputs = {name: scores.runs.spread(column.to_numpy()) for name, column in scores.outputs.items()}
+    return ids | {"rank": scores.ranks.astype("int32")} | pairs | outputs

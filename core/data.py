@@ -56,24 +56,25 @@ class RankingSet:
             raise UserError(
                 "an ordered set needs a pool column on its queries and items, and a position on its labels."
             )
-        queries, items = _checked(queries, "query"), _checked(items, "item")
-        pools = pd.Index(items["pool_id"].unique()).sort_values()
-        items["pool"] = pools.get_indexer(items["pool_id"]).astype(np.int32)
-        queries["pool"] = pools.get_indexer(queries["pool_id"]).astype(np.int32)
-        if (homeless := queries["pool"] < 0).any():
-            raise UserError(f"query {queries['id'][homeless].iloc[0]!r} has no items to rank.")
+        asked, listed = _columns(queries, "query"), _columns(items, "item")
+        pools = pd.Index(listed["pool_id"].unique()).sort_values()
+        for columns in (listed, asked):
+            columns["pool"] = pools.get_indexer(columns["pool_id"]).astype(np.int32)
+        if (homeless := asked["pool"] < 0).any():
+            raise UserError(f"query {asked['id'][homeless].iloc[0]!r} has no items to rank.")
 
-        siblings = queries.get("siblings", queries["id" if shared else "pool_id"]).astype(str)
-        queries["group"] = queries.get("group", siblings).astype(str)
-        queries["weight"] = pd.Series(queries.get("weight", 1.0), queries.index, np.float32)
-        queries["siblings_id"] = siblings
-        queries["siblings"] = pd.factorize(scramble(siblings), sort=True)[0].astype(np.int32)
-        queries = _keyed(queries.drop(columns="pool_id"), "query", scramble(queries["id"]), queries["siblings"])
-        items = _keyed(items, "item", np.arange(len(items)) if ordered else scramble(items["id"]))
+        own_pools = asked.pop("pool_id")
+        siblings = asked.get("siblings", asked["id"] if shared else own_pools).astype(str)
+        asked["group"] = asked.get("group", siblings).astype(str)
+        asked["weight"] = np.asarray(asked.get("weight", np.ones(len(queries))), np.float32)
+        asked["siblings_id"] = siblings
+        asked["siblings"] = pd.factorize(scramble(siblings), sort=True)[0].astype(np.int32)
         if not shared:
-            for table in (queries, items):
-                table["query_count"] = np.bincount(queries["pool"], minlength=len(pools))[table["pool"]]
-                table["item_count"] = np.bincount(items["pool"])[table["pool"]]
+            for columns in (asked, listed):
+                columns["query_count"] = np.bincount(asked["pool"], minlength=len(pools))[columns["pool"]]
+                columns["item_count"] = np.bincount(listed["pool"])[columns["pool"]]
+        queries = _keyed(asked, "query", scramble(asked["id"]), asked["siblings"])
+        items = _keyed(listed, "item", np.arange(len(items)) if ordered else scramble(listed["id"]))
         if ordered:
             items["place"] = Runs(items["pool"].to_numpy()).places()
         return cls(queries, items, _keyed_labels(labels, queries, items), ordered, shared)
@@ -171,6 +172,8 @@ class RankingSet:
 
     def shards(self) -> list[Self]:
         """Consecutive subsets small enough to score in memory. None splits siblings or a pool of its own."""
+        if self.shared and 0 < len(self.queries) <= QUERIES_A_SHARD:
+            return [self]
         if self.shared:
             runs = Runs(self.queries["siblings"].to_numpy())
             bounds = runs.bounds
@@ -222,23 +225,27 @@ def table_digest(table: pd.DataFrame) -> str:
     return digest(hasher.hexdigest(), list(table))
 
 
-def _checked(table: pd.DataFrame, side: Side) -> pd.DataFrame:
+def _columns(table: pd.DataFrame, side: Side) -> dict[str, Any]:
+    """As a dict, since changes to a DataFrame are slow enough to show when one query is ranked."""
     if "id" not in table:
         raise UserError(f"the {side} table needs a column called id.")
-    pools = table["pool"].astype(str) if "pool" in table else ""
-    table = table.assign(id=table["id"].astype(str), pool_id=pools).reset_index(drop=True)
-    if (repeated := table["id"].duplicated()).any():
-        raise UserError(f"{side} id {table['id'][repeated].iloc[0]!r} appears twice. Ids must be unique.")
-    return table
+    columns = dict(table.items())
+    ids = columns["id"].astype(str)
+    if not ids.is_unique:
+        raise UserError(f"{side} id {ids[ids.duplicated()].iloc[0]!r} appears twice. Ids must be unique.")
+    pools = columns["pool"].astype(str) if "pool" in columns else pd.Series("", table.index, str)
+    return columns | {"id": ids, "pool_id": pools}
 
 
-def _keyed(table: pd.DataFrame, side: Side, *minor_orders: Any) -> pd.DataFrame:
-    keys = pd.Index(np.arange(len(table), dtype=np.int32), name=side)
-    return table.take(np.lexsort((*minor_orders, table["pool"]))).set_axis(keys)
+def _keyed(columns: dict[str, Any], side: Side, *minor_orders: Any) -> pd.DataFrame:
+    order = np.lexsort((*minor_orders, columns["pool"]))
+    in_order = {name: getattr(column, "array", column).take(order) for name, column in columns.items()}
+    return pd.DataFrame(in_order, pd.Index(np.arange(len(order), dtype=np.int32), name=side), copy=False)
 
 
 def _keyed_labels(labels: pd.DataFrame | None, queries: pd.DataFrame, items: pd.DataFrame) -> pd.DataFrame:
-    labels = pd.DataFrame({"query": [], "item": []}) if labels is None else labels
+    if labels is None:
+        return pd.DataFrame({side: np.empty(0, np.int32) for side in SIDES} | {"relevance": np.empty(0, np.float32)})
     labels = labels.assign(relevance=labels.get("relevance", 1.0)).astype({"relevance": np.float32})
     for side, table in (("query", queries), ("item", items)):
         keys = pd.Index(table["id"]).get_indexer(labels[side].astype(str))

@@ -1,6 +1,6 @@
 """`Scores`: the one schema for every ranking."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from rankstack.core.files import replacing
 
 PAIR_TYPES = {"query": np.int32, "item": np.int32, "score": np.float32, "probability": np.float32, "rescored": bool}
 SMALLEST_PROBABILITY = 1e-12
+ROUNDING = 1e-5  # what a whole pool's probabilities may lack of 1. Left in, trees would split on it
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,25 +36,25 @@ class Scores:
     item_vectors: pd.DataFrame | None = None
 
     @classmethod
-    def listed(cls, pairs: pd.DataFrame) -> Self:
-        """From pairs that are already in order."""
-        pairs = pairs.astype(PAIR_TYPES).reset_index(drop=True)
-        if not np.isfinite(pairs[["score", "probability"]].to_numpy()).all():
+    def listed(cls, pairs: pd.DataFrame | Mapping[str, Any], rows: Any = slice(None)) -> Self:
+        """From these rows of the pairs, which put them in order."""
+        columns = {name: np.asarray(values, PAIR_TYPES.get(name))[rows] for name, values in pairs.items()}
+        if not (np.isfinite(columns["score"]).all() and np.isfinite(columns["probability"]).all()):
             raise UserError(
                 "a score came out as NaN or infinite. The likely cause is fp16 overflow "
                 "(set runtime.precision=bf16 or fp32) or training that diverged (lower train.rate)."
             )
-        runs = Runs(pairs["query"].to_numpy())
-        rest = (1 - runs.sum(pairs["probability"].to_numpy())).clip(0).astype(np.float32)
-        return cls(pairs, pd.DataFrame({"rest": rest}, index=pd.Index(runs.keys, name="query")))
+        runs = Runs(columns["query"])
+        rest = (1 - runs.sum(columns["probability"])).astype(np.float32)
+        rest[rest < ROUNDING] = 0
+        return cls(pd.DataFrame(columns), pd.DataFrame({"rest": rest}, index=pd.Index(runs.keys, name="query")))
 
     @classmethod
     def ranked(cls, query: Any, item: Any, score: Any, probability: Any) -> Self:
         """From pairs in any order. The highest score comes first, and ties go to the lower item key."""
         columns = {"query": query, "item": item, "score": score, "probability": probability}
-        pairs = pd.DataFrame({name: np.asarray(values) for name, values in columns.items()})
-        order = np.lexsort((pairs["item"], -pairs["score"], pairs["query"]))
-        return cls.listed(pairs.assign(rescored=True).take(order))
+        order = np.lexsort((item, -np.asarray(score), query))
+        return cls.listed(columns | {"rescored": np.ones(len(order), bool)}, order)
 
     @classmethod
     def empty(cls) -> Self:
@@ -109,7 +110,7 @@ class Scores:
     def top(self, depth: int | None) -> Self:
         if depth is None or self.runs.sizes.max(initial=0) <= depth:
             return self
-        kept = self.listed(self.pairs[self.ranks <= depth])
+        kept = self.listed(self.pairs, self.ranks <= depth)
         return replace(self, pairs=kept.pairs, outputs=self.outputs.assign(rest=kept.outputs["rest"]))
 
     def select(self, queries: Any) -> Self:

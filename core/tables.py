@@ -86,7 +86,8 @@ def table_of(found: pd.DataFrame, path: Path, columns: Sequence[str], optional: 
 
 
 def as_text(cells: pd.Series) -> pd.Series:
-    return cells.astype(object).where(cells.notna(), "").astype(str).str.normalize("NFC")
+    values = cells.to_numpy(object)
+    return pd.Series(np.where(pd.isna(values), "", values), cells.index, str).str.normalize("NFC")
 
 
 def _plain(name: object) -> str:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import ClassVar, Generic
 
 import pandas as pd
+from pandas.api.types import is_numeric_dtype
 
 from rankstack.core.data import BOOKKEEPING, RankingSet
 from rankstack.core.errors import UserError
@@ -69,10 +70,12 @@ class Task(ABC, Generic[SettingsT]):
 
         A task with ordered pools, or with fields that its readers work out, has to override this.
         """
-        queries, items = (table.assign(id=table.get("id", table.index)) for table in (queries, items))
-        text = queries.select_dtypes(exclude=["number", "bool"]).columns.difference(BOOKKEEPING)
-        cleaned = {name: self.clean(as_text(queries[name])) for name in text}
-        return RankingSet.build(queries.assign(**cleaned, row=queries.index), items)
+        cleaned = {
+            name: column if name in BOOKKEEPING or is_numeric_dtype(column) else self.clean(as_text(column))
+            for name, column in queries.items()
+        }
+        asked = pd.DataFrame(cleaned | {"id": queries.get("id", queries.index), "row": queries.index})
+        return RankingSet.build(asked, items if "id" in items else items.assign(id=items.index))
 
     def check_output(self, source: Path, name: str) -> None:
         """Refuse, before any scoring, a file name that `write` couldn't serve."""

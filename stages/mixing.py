@@ -70,9 +70,7 @@ def mean_of_folds(rankings: Sequence[Scores]) -> Scores:
     pairs.insert(0, "query", union.query)
     skipped_rank = np.nanmean(union.gather([each.ranks for each in rankings], np.nan), 1)
     order = np.lexsort((-pairs["score"], np.where(pairs["rescored"], -pairs["probability"], skipped_rank), union.query))
-    return Scores.listed(pairs.take(order)).with_outputs(
-        _mean_outputs(rankings, np.full(len(rankings), 1 / len(rankings)))
-    )
+    return Scores.listed(pairs, order).with_outputs(_mean_outputs(rankings, np.full(len(rankings), 1 / len(rankings))))
 
 
 def floored_log_probability(scores: Scores, queries: Array, items: Array) -> Array:

@@ -39,7 +39,7 @@ def merge(earlier: Scores, rescored: pd.DataFrame | None = None, outputs: pd.Dat
         pairs = pairs.join(rescored.drop(columns=list(PAIR_TYPES), errors="ignore").astype(np.float32))
         order = np.lexsort((np.where(pairs["rescored"], -pairs["score"], np.inf), pairs["query"]))
 
-    merged = Scores.listed(pairs.take(order))
+    merged = Scores.listed(pairs, order)
     outputs = pd.DataFrame(index=merged.outputs.index) if outputs is None else outputs.reindex(merged.outputs.index)
     if "position" in earlier.outputs:
         kept = earlier.outputs["position"].where(earlier.runs.sum(pairs["rescored"].to_numpy()) == 0)

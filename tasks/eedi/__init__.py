@@ -85,7 +85,7 @@ class Eedi(Task[EediConfig]):
         return RankingSet.build(answers.assign(row=range(len(answers))), items.assign(id=items.get("id", items.index)))
 
     def clean(self, text: pd.Series) -> pd.Series:
-        return text.map(trim_latex if self.config.trim_latex else str.strip).astype(str)
+        return pd.Series(map(trim_latex if self.config.trim_latex else str.strip, text), text.index, str)
 
     def _wrong_answers(self, table: Table) -> pd.DataFrame:
         """One query for each wrong answer, indexed by its question's row."""

@@ -7,7 +7,6 @@ import pytest
 from rankstack import UserError
 from rankstack.child import Child, OutOfTimeError
 from tests.support.commands import COMMAND, assert_same_models, free_address
-from tests.support.tiny import save_tiny
 
 
 @pytest.fixture(autouse=True)
@@ -17,10 +16,7 @@ def _on_loopback(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["eedi", "ai4code"])
-def test_two_processes_run_a_whole_recipe_as_one_does(run, cascade, tmp_path, task):
-    # Rounding alone moves a tree's splits. So the reranker's scores are spread out, and the fusion is mostly its mix.
-    cascade["fusion"] |= {"lightgbm": {"rounds": 1, "min_leaf_rows": 5}, "catboost": {"rounds": 1, "depth": 2}}
-    cascade["rerank"]["backbone"] = {"model": save_tiny("bert", tmp_path / "model", initializer_range=0.3)}
+def test_two_processes_run_a_whole_recipe_as_one_does(run, cascade, task):
     one, two = (run(cascade, f"runtime.processes={n}", f"cache=c{n}", f"output=o{n}", task=task) for n in (1, 2))
     assert_same_models(one, two)
     alone, together = (pd.read_csv(each.submission) for each in (one, two))

@@ -8,7 +8,7 @@ import rankstack
 from rankstack import UserError
 from rankstack.core.metrics import pooled
 from rankstack.stages.shortlist import merge
-from rankstack.submission import with_ids, write_submission
+from rankstack.submission import id_columns, write_submission
 from rankstack.testing import random_scores
 from tests.support.building import task
 from tests.support.planted import write_retrieval
@@ -106,7 +106,8 @@ def test_a_decoded_ranking_lists_each_querys_best_items_once_and_in_order(plante
     scores = random_scores(data, seed).top(listed)
     rows = task(name).decode(data, scores)
     found = rows.groupby(rows.columns[0])[rows.columns[1]].agg(" ".join).str.split()
-    expected = with_ids(data, scores.top(25 if name == "eedi" else 100)).groupby("query_id")["item_id"].agg(list)
+    listed = pd.DataFrame(id_columns(data, scores.top(25 if name == "eedi" else 100)))
+    expected = listed.groupby("query_id")["item_id"].agg(list)
     assert found.to_dict() == expected.to_dict()
     assert set(found.index) == set(data.queries["id"])
 
