@@ -7,6 +7,7 @@ import pytest
 from rankstack import UserError
 from rankstack.child import Child, OutOfTimeError
 from tests.support.commands import COMMAND, assert_same_models, free_address
+from tests.support.tiny import save_tiny
 
 
 @pytest.fixture(autouse=True)
@@ -16,7 +17,9 @@ def _on_loopback(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["eedi", "ai4code"])
-def test_two_processes_run_a_whole_recipe_as_one_does(run, cascade, task):
+def test_two_processes_run_a_whole_recipe_as_one_does(run, cascade, tmp_path, task):
+    # The usual tiny model's scores tie to within rounding, and the trees would then see other ranks.
+    cascade["rerank"]["backbone"] = {"model": save_tiny("bert", tmp_path / "model", initializer_range=0.3)}
     one, two = (run(cascade, f"runtime.processes={n}", f"cache=c{n}", f"output=o{n}", task=task) for n in (1, 2))
     assert_same_models(one, two)
     alone, together = (pd.read_csv(each.submission) for each in (one, two))
