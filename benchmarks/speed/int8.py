@@ -17,6 +17,7 @@ from benchmarks.speed.encoders import side_texts, two_tower
 from benchmarks.speed.race import SCORING, Side, at_best_batch, race, timed
 from benchmarks.speed.rig import ENCODER, RIG
 from rankstack.backbones.batching import by_length, in_original_order
+from rankstack.comparing.statistics import interval
 from rankstack.core.data import SIDES
 from rankstack.core.metrics import average_precision
 from rankstack.core.templates import Piece
@@ -31,7 +32,7 @@ CALIBRATION_TEXTS = 64
 def encode(data):
     head, rows = two_tower(Eedi).eval(), data.eedi.data
     queries, items = (side_texts(head, rows, side, rows.table(side).index) for side in SIDES)
-    samples = [[*queries[start::24], *items[start::24]] for start in range(4)]
+    samples = [[*queries[start::8], *items[start::8]] for start in range(4)]
 
     def tokens(texts):
         return head.embedder.tokenise([[Piece(text)] for text in texts], "query")
@@ -44,16 +45,23 @@ def encode(data):
     def through_openvino(texts, size):
         return openvino.encode(texts, batch_size=size, convert_to_tensor=True)
 
-    def metric(side):
+    def precisions(side):
         scores = search_vectors(rows, side.work(queries)[1], side.work(items)[1], 1, DEPTH)
-        return average_precision(rows, scores, DEPTH).mean()
+        return average_precision(rows, scores, DEPTH).to_numpy()
 
     ours = Side(head.embedder.backbone.model, timed(float32))
     peers = at_best_batch("sentence-transformers, OpenVINO", None, through_openvino, samples[0], RIG.batch_sizes)
     peers["rankstack's batches, ONNX Runtime"] = Side(None, timed(lambda texts: onnx(tokens(texts))))
     found = race(ours, peers, samples, SCORING, tolerance=None)
-    metrics = {name: metric(side) for name, side in peers.items()}
-    return found | {"metric": metric(ours), "peer_metric": metrics[found["peer"]], "metrics": metrics}
+    exact, rounded = precisions(ours), {name: precisions(side) for name, side in peers.items()}
+    groups, weights = rows.queries["group"].to_numpy(), np.ones(len(exact))
+    return found | {
+        "metric": exact.mean(),
+        "peer_metric": rounded[found["peer"]].mean(),
+        "changes": {
+            name: (np.mean(each - exact), interval(each - exact, weights, groups)) for name, each in rounded.items()
+        },
+    }
 
 
 def _onnx(backbone):

@@ -8,11 +8,13 @@ from rankstack.heads.base import Setup
 from rankstack.heads.pairwise import Pairwise, PairwiseConfig
 from rankstack.tasks.eedi import Eedi
 
+SERVING = {"max_model_len": 1024, "gpu_memory_utilization": 0.4}  # the other side needs memory too
+
 
 def pairwise_score(data):
     ours, theirs = (
         Pairwise(PairwiseConfig(backbone={"model": RIG.language_model, **engine}, **Eedi.wording), Setup(RIG.runtime))
-        for engine in ({}, {"engine": "vllm", "vllm": {"max_model_len": 1024}})
+        for engine in ({}, {"engine": "vllm", "vllm": SERVING})
     )
     with closing(theirs):
         peers = {"vLLM, with its prefix cache": Side(None, our_scoring(data, theirs).work)}
