@@ -27,8 +27,9 @@ ON_REQUEST = {
     "time-to-score": "time_to_score:time_to_score",
     "llm-pairwise-score-vllm": "vllm:pairwise_score",
     "encode-int8": "int8:encode",
+    "encode-int8-mpnet": "int8:encode_with_mpnet",
 }
-OF_ALL_LENGTHS = ("notebook-recall-train", "time-to-score", "encode-int8")
+OF_ALL_LENGTHS = ("notebook-recall-train", "time-to-score", "encode-int8", "encode-int8-mpnet")
 SHOWN = ("name", "peer", "ratio", "token_ratio", "share_of_limit", "metric", "peer_metric")
 
 

@@ -37,9 +37,10 @@ from rankstack.tasks.eedi import Eedi
 SPECIAL_TOKEN = r"\[(?:CLS|SEP|MASK|PAD|UNK)\]"  # in a cell, it is text to rankstack and a token to the peer
 
 
-def two_tower(task, training=None):
+def two_tower(task, training=None, model=None):
     wording = {side: task.wording[side] for side in ("query", "item")}
-    return TwoTower(TwoTowerConfig(backbone={"model": RIG.encoder}, **wording), Setup(RIG.runtime, training=training))
+    config = TwoTowerConfig(backbone={"model": model or RIG.encoder}, **wording)
+    return TwoTower(config, Setup(RIG.runtime, training=training))
 
 
 def side_texts(head, data, side, keys):
