@@ -9,6 +9,7 @@ from benchmarks.speed.race import processor_limit
 from benchmarks.speed.rig import RIG
 from benchmarks.speed.texts import LENGTHS, Data
 from rankstack import display
+from rankstack.backbones import onednn
 
 # By name, since some peers can't be installed side by side.
 ROWS = {
@@ -40,7 +41,10 @@ def main():
     parser.add_argument("--rows", nargs="+", choices=ROWS | ON_REQUEST, default=list(ROWS))
     parser.add_argument("--lengths", choices=LENGTHS, default="all", help="Or the shortest or longest quarter.")
     parser.add_argument("--output", type=Path, default=Path("build/bench.json"))
+    parser.add_argument("--no-onednn", action="store_true", help="Leave rankstack the peers' matrix products.")
     arguments = parser.parse_args()
+    if arguments.no_onednn:
+        onednn.is_faster = lambda: False
     data, limit, results = Data(arguments.eedi, arguments.notebooks, arguments.lengths), processor_limit(), []
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     for name in arguments.rows:
