@@ -17,6 +17,7 @@ class Package(NamedTuple):
 
 BITSANDBYTES, GPTQMODEL = Package("bitsandbytes", "bitsandbytes"), Package("gptqmodel", "gptq")
 QUANTISERS = {"nf4": BITSANDBYTES, "bitsandbytes": BITSANDBYTES, "awq": GPTQMODEL, "gptq": GPTQMODEL}
+ENGINE_MODULES = {"vllm": ["vllm"], "int8": ["onnxruntime", "onnxscript"]}  # each engine's extra has its name
 
 
 class Lora(Settings):
@@ -44,17 +45,20 @@ class BackboneConfig(Settings):
     gradient_checkpointing: Annotated[bool | None, Affects.NOTHING] = None
     """Recompute activations in the backward pass: a third more time, far less memory. If not set, only where a GPU
     needs it."""
-    engine: Annotated[Literal["transformers", "vllm"], Affects.NOTHING] = "transformers"
-    """What scores and generates. vLLM serves causal models only, and never trains."""
+    engine: Annotated[Literal["transformers", "vllm", "int8"], Affects.NOTHING] = "transformers"
+    """What scores and generates; transformers always trains. `vllm` is for causal models. `int8` is for encoders on
+    a CPU, and changes nothing on a GPU."""
     vllm: Annotated[dict[str, Any], Affects.NOTHING] = {}  # noqa: RUF012 - pydantic copies defaults
     """Arguments for `vllm.LLM`, such as `tensor_parallel_size`."""
     trust_remote_code: Annotated[bool, Affects.NOTHING] = False
     """Run Python code that comes with the model. A saved run never turns this on by itself."""
 
     @model_validator(mode="after")
-    def _suits_vllm(self) -> Self:
+    def _suits_its_engine(self) -> Self:
         if self.quantize and self.engine == "vllm":
             raise ValueError("vLLM doesn't quantise as it loads. Give it an AWQ or GPTQ checkpoint, without quantize.")
+        if self.quantize and self.engine == "int8":
+            raise ValueError("engine=int8 starts from whole weights, so it can't go with quantize.")
         if unknown := self.vllm.keys() - VLLM_ARGUMENTS:
             raise ValueError(f"vllm takes {', '.join(sorted(VLLM_ARGUMENTS))}; not {', '.join(sorted(unknown))}.")
         return self
@@ -80,8 +84,8 @@ class BackboneConfig(Settings):
     def check_extras(self, trains: bool = False) -> None:
         if self.quantize:
             require_extra(*BITSANDBYTES, "backbone.quantize")
-        if self.engine == "vllm":
-            require_extra("vllm", "vllm", "backbone.engine=vllm")
+        for module in ENGINE_MODULES.get(self.engine, ()):
+            require_extra(module, self.engine, f"backbone.engine={self.engine}")
         if (trains or self.engine != "vllm") and (config_file := model_file(self.model, self.revision, "config.json")):
             method = (read_json(config_file).get("quantization_config") or {}).get("quant_method")
             if method in QUANTISERS:

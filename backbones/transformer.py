@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recomputed
 
-from rankstack.backbones import onednn, unpadded
+from rankstack.backbones import int8, onednn, unpadded
 from rankstack.backbones.adapters import load_adapter, new_adapter, save_adapter
 from rankstack.backbones.batching import by_length, in_original_order, pad
 from rankstack.backbones.checkpoint import Checkpoint, quietly
@@ -45,6 +45,11 @@ class Transformer(Backbone):
         super().__init__()
         if checkpoint.quantization == "awq" and runtime.device_type == "cuda":
             runtime = runtime.model_copy(update={"precision": "fp16"})  # all that its kernels take
+        if checkpoint.config.engine == "int8" and checkpoint.is_causal:
+            raise UserError("backbone.engine=int8 serves encoders only.")
+        in_int8 = checkpoint.config.engine == "int8" and runtime.device_type == "cpu" and not trainable
+        if in_int8:
+            runtime = runtime.model_copy(update={"precision": "fp32"})  # for all but the matrix products
         self.checkpoint, self.tokenizer, self.runtime = checkpoint, tokenizer, runtime
         self.device = runtime.torch_device()
         self.batch_tokens = runtime.batch_tokens
@@ -80,15 +85,22 @@ class Transformer(Backbone):
             model.gradient_checkpointing_enable({"use_reentrant": False})
         elif trainable and config.gradient_checkpointing:
             raise UserError(f"'{config.model}' has no gradient checkpointing. Lower runtime.batch_tokens instead.")
-        self._unpadded = model.config.model_type in unpadded.MODELS
-        if self._unpadded:
-            unpadded.unpad(model, first_tokens_only=auto_class.endswith("SequenceClassification"))
-        elif trainable and unpadded.fused_backward_is_slow(runtime.device_type, runtime.dtype):
-            model.set_attn_implementation("eager")
-        if self.device.type == "cpu" and runtime.dtype == torch.float32 and onednn.is_faster():
-            onednn.use_in(model)
         self.model: Any = model
         self._adapted = [adapted]  # in a list, so that its weights are registered once
+        self._unpadded = model.config.model_type in unpadded.MODELS and not in_int8
+        classifies = auto_class.endswith("SequenceClassification")
+        if in_int8:
+            int8.use_in(model, "logits" if classifies else "last_hidden_state")
+        else:
+            self._speed_up(classifies, trainable)
+
+    def _speed_up(self, classifies: bool, trainable: bool) -> None:
+        if self._unpadded:
+            unpadded.unpad(self.model, first_tokens_only=classifies)
+        elif trainable and unpadded.fused_backward_is_slow(self.device.type, self.runtime.dtype):
+            self.model.set_attn_implementation("eager")
+        if self.device.type == "cpu" and self.runtime.dtype == torch.float32 and onednn.is_faster():
+            onednn.use_in(self.model)
 
     def pretrained_weights(self) -> list[Tensor]:
         """The checkpoint's weights and their adapters, as against a head that starts at random."""

@@ -24,7 +24,7 @@ from rankstack.core.settings import Settings
 from rankstack.core.templates import Draft, Piece, plain_text
 
 JOURNAL = "replies.sqlite"
-PROMPTS_BETWEEN_SAVES = {"transformers": 32, "vllm": 512}
+PROMPTS_BETWEEN_SAVES = 32  # and sixteen times as many with vLLM, which gains from a long queue
 NO_REPLY = Reply("", complete=False)
 
 Keep = Callable[[str, Reply], None]
@@ -109,7 +109,7 @@ class Writer:
 
     def _generate(self, wanted: Mapping[str, Draft], keep: Keep) -> None:
         assert self.config.backbone
-        names, step = list(wanted), PROMPTS_BETWEEN_SAVES[self.config.backbone.engine]
+        names, step = list(wanted), PROMPTS_BETWEEN_SAVES * (16 if self.config.backbone.engine == "vllm" else 1)
         for start in range(0, len(names), step):
             batch = names[start : start + step]
             prompts = self._engine.tokenizer.chat([wanted[name] for name in batch], reserve=self.sampling.max_tokens)

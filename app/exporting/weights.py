@@ -45,6 +45,7 @@ class Weights:
                 "nothing to merge or quantise: both are for causal models that the bundle holds in 16 bits."
             )
         self.extras = {self._extra(name) for name in causal}
+        self.extras |= {"int8"} & {each.config.engine for each in self.checkpoints.values()}
 
     @property
     def rewrites(self) -> bool:

@@ -37,9 +37,9 @@ from rankstack.tasks.eedi import Eedi
 SPECIAL_TOKEN = r"\[(?:CLS|SEP|MASK|PAD|UNK)\]"  # in a cell, it is text to rankstack and a token to the peer
 
 
-def two_tower(task, training=None, model=None):
+def two_tower(task, training=None, **backbone):
     wording = {side: task.wording[side] for side in ("query", "item")}
-    config = TwoTowerConfig(backbone={"model": model or RIG.encoder}, **wording)
+    config = TwoTowerConfig(backbone={"model": RIG.encoder} | backbone, **wording)
     return TwoTower(config, Setup(RIG.runtime, training=training))
 
 

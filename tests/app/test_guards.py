@@ -78,6 +78,7 @@ def test_a_question_that_looks_like_code_reaches_the_model_as_it_is(run, tiny, t
     [
         ("stages.last.backbone.quantize=nf4", "bitsandbytes"),
         ("stages.last.backbone.engine=vllm", "vllm"),
+        ("stages.recall.backbone.engine=int8", "int8"),
         ("runtime.trackers=[wandb]", "wandb"),
     ],
 )
