@@ -26,11 +26,12 @@ ROWS = {
 }
 ON_REQUEST = {
     "time-to-score": "time_to_score:time_to_score",
+    "notebook-recall-train-longer": "notebooks:recall_train_longer",
     "llm-pairwise-score-vllm": "vllm:pairwise_score",
     "encode-int8": "int8:encode",
     "encode-int8-mpnet": "int8:encode_with_mpnet",
 }
-OF_ALL_LENGTHS = ("notebook-recall-train", "time-to-score", "encode-int8", "encode-int8-mpnet")
+OF_ALL_LENGTHS = ("notebook-recall-train", "time-to-score", "encode-int8")  # and the rows whose names start so
 SHOWN = ("name", "peer", "ratio", "token_ratio", "share_of_limit", "metric", "peer_metric")
 
 
@@ -48,7 +49,7 @@ def main():
     data, limit, results = Data(arguments.eedi, arguments.notebooks, arguments.lengths), processor_limit(), []
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     for name in arguments.rows:
-        if arguments.lengths != "all" and name in OF_ALL_LENGTHS:
+        if arguments.lengths != "all" and name.startswith(OF_ALL_LENGTHS):
             continue
         found = resolve_name(f"{__package__}.{(ROWS | ON_REQUEST)[name]}")(data)
         RIG.runtime.free_memory()

@@ -19,18 +19,23 @@ from rankstack.trainers.negatives import Negatives, Sampler
 from rankstack.trainers.schedule import Schedule
 
 NEGATIVES, RATE = 9, 5e-5
-TRAINED_CELLS, MEASURED_CELLS = RIG.sized(230, 1500), 1200
+TRAINED_CELLS = RIG.sized(230, 1500)
 
 
-def recall_train(data):
+def recall_train_longer(data):
+    """Too long for a race, and long enough for the taus to say something."""
+    return recall_train(data, trained_cells=1600, measured_cells=3000)
+
+
+def recall_train(data, trained_cells=TRAINED_CELLS, measured_cells=1200):
     """The losses differ, so both sides really train, and their taus on other authors' notebooks are reported."""
     everything = data.notebooks.select(data.notebooks.queries["item_count"] > NEGATIVES)
     held_out = assign_folds(everything.queries["group"], 3) == 0
     train, test = (
         each.select(each.sample(count))
         for each, count in (
-            (everything.select(~held_out), TRAINED_CELLS),
-            (everything.select(held_out), MEASURED_CELLS),
+            (everything.select(~held_out), trained_cells),
+            (everything.select(held_out), measured_cells),
         )
     )
     shard = Shard(train)
@@ -56,11 +61,13 @@ def recall_train(data):
                 AI4Code(AI4CodeConfig()).measure(test, search_vectors(test, embed("query"), embed("item"), 0.05, None))
             )
 
+    untuned = tau(lambda side: head.embed(test, side))
     batches = Sampler(shard, Negatives(), EVERY_ITEM, None).batch
     ours = Side(head.embedder.backbone.model, our_training(head, batches, RATE))
     peers = {"SentenceTransformerTrainer, 9 negatives": Side(peer[0].auto_model, theirs)}
     found = race(ours, peers, [steps[:1], steps[1::2], steps[2::2]], FULL, tolerance=None)
     return found | {
+        "untuned_metric": untuned,
         "metric": tau(lambda side: head.embed(test, side)),
         "peer_metric": tau(
             lambda side: peer.encode(
