@@ -30,7 +30,7 @@ from rankstack.heads.base import (
     cross_entropy,
 )
 
-TEXTS_AT_ONCE = 32_768  # bounds the memory that token ids take
+TEXTS_AT_ONCE = 8_192  # bounds the memory of token ids, and of the holes that passes leave in the heap
 
 
 class TwoTowerConfig(TextHeadConfig):
