@@ -40,8 +40,6 @@ class TwoTowerConfig(TextHeadConfig):
     learn_temperature: bool = False
     in_batch_negatives: bool = True
     """Every item in the batch is a negative for each query of its pool, across all processes."""
-    other_pools: bool = False
-    """Items of other pools are negatives too, unless they read as the answer does. It takes several pools a step."""
     cache_gradients: Annotated[bool, Affects.NOTHING] = False
     """Hold one micro-batch's activations at a time. Any batch size then fits, for one more forward pass. A step
     of over four times `runtime.batch_tokens` does so anyway."""
@@ -89,11 +87,9 @@ class TwoTower(Retriever[TwoTowerConfig]):
         data, slates = batch.shard.data, batch.slates
         queries = np.array([slate.query for slate in slates])
         items = np.unique(np.concatenate([slate.items for slate in slates]))
+        allowed, targets = self._contrasts(data, slates, queries, items)
         query_texts, query_copies = self._distinct(data, "query", queries)
         item_texts, item_copies = self._distinct(data, "item", items)
-        allowed, targets = self._contrasts(data, slates, queries, items)
-        if self.config.other_pools:
-            allowed |= self._strangers(data, queries, items, item_copies, targets)
 
         def loss() -> Tensor:
             # Both sides in one pass, since a GPU takes about as long over a small pass as over a full one.
@@ -133,12 +129,6 @@ class TwoTower(Retriever[TwoTowerConfig]):
             columns = items.searchsorted(slate.items)
             allowed[row, columns], targets[row, columns] = True, slate.target
         return allowed, targets
-
-    def _strangers(self, data: RankingSet, queries: Array, items: Array, texts: Array, targets: Array) -> Array:
-        """For each query, the batch's items of other pools, without those that have its answer's text."""
-        others: Array = data.column("query", "pool", queries)[:, None] != data.column("item", "pool", items)
-        others &= texts != texts[targets.argmax(1), None]
-        return others
 
     def _vectors(self, sequences: list[Tokens], process: Process) -> Tensor:
         """Each process encodes a share of the texts, and all get every vector, with its gradient."""

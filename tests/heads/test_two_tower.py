@@ -1,11 +1,9 @@
 import numpy as np
-import pandas as pd
 import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
 from rankstack.backbones.runtime import Runtime
-from rankstack.core.data import RankingSet
 from rankstack.core.shard import Shard
 from rankstack.core.templates import Template, plain_text
 from rankstack.heads.base import EVERY_ITEM
@@ -87,17 +85,6 @@ def test_equal_labels_and_other_right_answers_are_no_negatives_and_equal_texts_a
     head.embedder.backbone.model.register_forward_hook(lambda *call: rows.append(len(call[2].last_hidden_state)))
     assert step_gradients(head, whole_batch(shard, 0))[0] == 0
     assert rows == [3 + 2]
-
-
-def test_other_pools_add_their_items_as_negatives_unless_they_read_as_the_answer(tiny):
-    queries = pd.DataFrame({"id": ["x", "y"], "pool": ["p", "q"], "text": ["koko", "momo"]})
-    items = pd.DataFrame({"id": list("abcd"), "pool": list("ppqq"), "name": ["baba", "dada", "baba", "fafa"]})
-    shard = Shard(RankingSet.build(queries, items, pd.DataFrame({"query": ["x", "y"], "item": ["a", "d"]})))
-    # At this temperature all logits are equal, so a query's loss is the log of how many items it is compared with.
-    settings = {"backbone": {"model": tiny["bert"]}, "query": "{text}", "item": "{name}", "temperature": 1e9}
-    for other_pools, compared in ((False, [2, 2]), (True, [3, 4])):
-        head = make_head("two_tower", "eedi", shard, other_pools=other_pools, **settings)
-        assert step_gradients(head, whole_batch(shard, 1))[0] == pytest.approx(np.log(compared).mean())
 
 
 def test_without_in_batch_negatives_a_query_still_has_some(tiny, planted):
