@@ -1,6 +1,7 @@
 """`Transformer`: a pretrained model, loaded, tuned, run in micro-batches and saved."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -47,9 +48,10 @@ class Transformer(Backbone):
             runtime = runtime.model_copy(update={"precision": "fp16"})  # all that its kernels take
         if checkpoint.config.engine == "int8" and checkpoint.is_causal:
             raise UserError("backbone.engine=int8 serves encoders only.")
-        in_int8 = checkpoint.config.engine == "int8" and runtime.device_type == "cpu" and not trainable
-        if in_int8:
-            runtime = runtime.model_copy(update={"precision": "fp32"})  # for all but the matrix products
+        self._in_int8 = checkpoint.config.engine == "int8" and runtime.device_type == "cpu" and not trainable
+        if self._in_int8:
+            tokens = min(runtime.batch_tokens, int8.MOST_BATCH_TOKENS)
+            runtime = runtime.model_copy(update={"precision": "fp32", "batch_tokens": tokens})
         self.checkpoint, self.tokenizer, self.runtime = checkpoint, tokenizer, runtime
         self.device = runtime.torch_device()
         self.batch_tokens = runtime.batch_tokens
@@ -87,9 +89,9 @@ class Transformer(Backbone):
             raise UserError(f"'{config.model}' has no gradient checkpointing. Lower runtime.batch_tokens instead.")
         self.model: Any = model
         self._adapted = [adapted]  # in a list, so that its weights are registered once
-        self._unpadded = model.config.model_type in unpadded.MODELS and not in_int8
+        self._unpadded = model.config.model_type in unpadded.MODELS and not self._in_int8
         classifies = auto_class.endswith("SequenceClassification")
-        if in_int8:
+        if self._in_int8:
             int8.use_in(model, "logits" if classifies else "last_hidden_state")
         else:
             self._speed_up(classifies, trainable)
@@ -149,7 +151,8 @@ class Transformer(Backbone):
         if torch.is_grad_enabled():
             return groups, self._with_gradients(groups, forward, sum(lengths))
         results = []
-        with progress("encoding", sum(lengths), "tokens") as bar:
+        cores = int8.with_the_cores() if self._in_int8 else nullcontext()
+        with cores, progress("encoding", sum(lengths), "tokens") as bar:
             for group in groups:
                 results.append(forward(group))
                 bar.update(sum(lengths[index] for index in group))

@@ -19,6 +19,8 @@ from rankstack.core.shard import Shard
 from rankstack.core.tables import Table, read_table
 from rankstack.stages.base import Model, RecallConfig, Stage
 
+TRUTH = {"true": True, "1": True, "false": False, "0": False}
+
 
 class ImportConfig(RecallConfig):
     train_scores: Annotated[Location, Affects.NOTHING]
@@ -103,5 +105,6 @@ def _read(path: Path) -> Table:
         if name in ("probability", "position"):
             table.refuse(~rows[name].fillna(0).between(0, 1), name, "is not between 0 and 1.")
     if "rescored" in rows:
-        rows["rescored"] = ~rows["rescored"].str.strip().str.lower().isin(["false", "0"])
+        rows["rescored"] = table.rows["rescored"].str.strip().str.lower().map(TRUTH)
+        table.refuse(rows["rescored"].isna(), "rescored", "is neither true nor false.")
     return Table(path, rows)

@@ -29,6 +29,7 @@ def test_another_runs_scores_import_as_they_are(run, teammate):
         (lambda rows: rows.iloc[30:], "no scores for 1 queries"),
         (lambda rows: pd.concat([rows, rows[:1]]), "scored twice"),
         (lambda rows: rows.assign(score="0,5"), "is not a number"),
+        (lambda rows: rows.assign(rescored="no"), "row 2: rescored 'no' is neither true nor false"),
     ],
 )
 def test_scores_that_do_not_match_are_refused(run, teammate, change, message):
