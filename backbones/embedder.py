@@ -69,15 +69,20 @@ class Embedder(nn.Module):
         """Queries and items may come together."""
 
         def pool(output: Any, mask: Tensor, group: Array) -> Tensor:
-            states = {"token_embeddings": output.last_hidden_state.float().to(mask.device), "attention_mask": mask}
+            states = output.last_hidden_state.float().to(mask.device)
             lengths, own = np.unique([sequences[row].unpooled for row in group], return_inverse=True)
-            ways = [self.pooling(states | {"prompt_length": int(each)})["sentence_embedding"] for each in lengths]
+            ways = [self._pooled(states, mask, int(each)) for each in lengths]
             pooled: Tensor = ways[0] if len(ways) == 1 else torch.stack(ways)[own, np.arange(len(group))]
             return pooled
 
         engine: Engine = self.backbone
         pooled = engine.final_states(sequences) if self._reads_last_token else self.backbone.run(sequences, pool)
         return torch.nn.functional.normalize(self.after_pooling({"sentence_embedding": pooled})["sentence_embedding"])
+
+    def _pooled(self, states: Tensor, mask: Tensor, unpooled: int) -> Any:
+        # A copy, since some versions of sentence-transformers write into the mask.
+        features = {"token_embeddings": states, "attention_mask": mask.clone(), "prompt_length": unpooled}
+        return self.pooling(features)["sentence_embedding"]
 
     def save(self, folder: Path) -> None:
         self.backbone.save(folder)
