@@ -1,20 +1,11 @@
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import rankstack
 from rankstack import UserError
-from rankstack.stages.shortlist import slates_of
-from tests.support.building import CPU, disturb, make_head, shard_of
+from tests.support.building import CPU, disturb, make_head, scores, shard_of
 from tests.support.tiny import save_tiny
-
-
-@torch.no_grad()
-def scores(head, shard):
-    if hasattr(head, "embed"):
-        return (head.eval().embed(shard.data, "query") @ head.embed(shard.data, "item").T).numpy().ravel()
-    return head.eval().rescore(shard, slates_of(shard.inputs["earlier"].top(5).pairs)).pairs["score"].to_numpy()
 
 
 @pytest.mark.slow
@@ -32,12 +23,12 @@ def test_int8_scores_are_near_float32s_in_batches_of_any_shape(planted, tmp_path
     backbone = {"model": save_tiny(model, tmp_path / "base", initializer_range=0.2), "lora": lora}
     (saved := tmp_path / "tuned").mkdir()
     disturb(make_head(kind, "eedi", shard, backbone=backbone)).save(saved)
-    exact = scores(make_head(kind, "eedi", None, saved, backbone=backbone), shard)
+    exact = scores(make_head(kind, "eedi", None, saved, backbone=backbone), shard, depth=5)
     for settings in ({"batch_tokens": 1}, {"precision": "bf16"}):
         head = make_head(
             kind, "eedi", None, saved, CPU.model_copy(update=settings), backbone=backbone | {"engine": "int8"}
         )
-        assert 1e-4 < np.std(scores(head, shard) - exact) / np.std(exact) < 0.2
+        assert 1e-4 < np.std(scores(head, shard, depth=5) - exact) / np.std(exact) < 0.2
 
 
 @pytest.mark.slow

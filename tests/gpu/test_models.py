@@ -16,7 +16,7 @@ from rankstack.heads import pairwise
 from rankstack.stages.shortlist import slates_of
 from rankstack.trainers.loop import Course, Trainer
 from rankstack.trainers.schedule import Schedule
-from tests.support.building import disturb, make_batch, make_head, shard_of
+from tests.support.building import disturb, make_batch, make_head, scores, shard_of
 from tests.support.tiny import SHAPE, qwen_shape, save_tiny
 
 ON_GPU = torch.cuda.is_available()
@@ -64,13 +64,6 @@ def t4():
 
 def runtime(precision="fp32", **settings):
     return Runtime(device=DEVICE, precision=precision, processes=1, **settings)
-
-
-def scores(head, shard, depth=25):
-    with torch.no_grad():
-        if hasattr(head, "embed"):
-            return (head.eval().embed(shard.data, "query") @ head.embed(shard.data, "item").T).cpu().numpy().ravel()
-        return head.eval().rescore(shard, slates_of(shard.inputs["earlier"].top(depth).pairs)).pairs["score"].to_numpy()
 
 
 def step(head, shard, on, folder, negatives=3):

@@ -12,6 +12,7 @@ from rankstack.core.scores import Scores
 from rankstack.core.settings import parse
 from rankstack.core.shard import Shard
 from rankstack.heads.base import Process, Setup
+from rankstack.stages.shortlist import slates_of
 from rankstack.testing import random_scores
 from rankstack.trainers.negatives import Negatives, Sampler
 
@@ -73,6 +74,14 @@ def disturb(head):
             if weight.requires_grad and not weight.any():
                 weight.normal_(std=0.05)
     return head
+
+
+@torch.no_grad()
+def scores(head, shard, depth=25):
+    """A retriever's for all pairs, or a reranker's for the earlier stage's best items."""
+    if hasattr(head, "embed"):
+        return (head.eval().embed(shard.data, "query") @ head.embed(shard.data, "item").T).cpu().numpy().ravel()
+    return head.eval().rescore(shard, slates_of(shard.inputs["earlier"].top(depth).pairs)).pairs["score"].to_numpy()
 
 
 def gradients(model, losses):
