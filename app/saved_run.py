@@ -16,10 +16,10 @@ from rankstack.core.errors import UserError
 from rankstack.core.files import StrPath, files_under, is_within, read_json, write_json
 from rankstack.core.settings import Affects
 from rankstack.graph import Graph
+from rankstack.migrations import FORMAT, migrate
 from rankstack.recipe import Recipe, about
 from rankstack.scoring import Fitted
 
-FORMAT = 1
 MANIFEST = "run.json"
 CATALOGUE, METRICS = "catalogue.parquet", "metrics.json"
 CONTENTS = ("config.yaml", METRICS, "folds.csv", CATALOGUE, "generated", "item_text", "models", "scores", "validation")
@@ -82,7 +82,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
                 f"{folder} has format {version}, and this rankstack reads up to {FORMAT}. Upgrade rankstack."
             )
         case {"format": int(), "files": list()}:
-            return dict(manifest)
+            return migrate(manifest) if "recipe" in manifest else dict(manifest)
     raise UserError(f"{folder / MANIFEST} wasn't written by rankstack.")
 
 

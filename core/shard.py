@@ -16,6 +16,7 @@ class Shard:
     data: RankingSet
     inputs: Mapping[str, Scores] = field(default_factory=dict)
     fold: int | None = None  # set where the rows all come from one fold of the training set
+    is_training: bool = False  # whether models may have been fitted on these rows: a fold, or an external set
 
     @classmethod
     def of(cls, data: RankingSet, results: Mapping[str, Scores | Field], fold: int | None = None) -> Self:

@@ -80,7 +80,7 @@ class Pairwise(PromptedReranker[PairwiseConfig]):
         return list(scores.split([len(slate.items) for slate in slates]))
 
     def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict:
-        logits = self.logits(self.sequences(shard.data, slates, training=False), slates)
+        logits = self.logits(self.sequences(shard.data, slates, shard.is_training), slates)
         return Verdict(pairs_of(slates, torch.cat(list(logits)).cpu().numpy()))
 
     def save(self, folder: Path) -> None:

@@ -14,10 +14,10 @@ from rankstack.saved_run import FORMAT
 HERE = Path(__file__).parent
 
 
-@pytest.fixture(params=[(number, task) for number in range(1, FORMAT + 1) for task in ("ai4code", "eedi", "retrieval")])
+@pytest.fixture(params=sorted(path.name for path in HERE.glob("*.tar.xz")))
 def run(request, tmp_path):
     """The run, beside its `data` and its base models, which it names by relative paths."""
-    shutil.unpack_archive(HERE / "{}-{}.tar.xz".format(*request.param), tmp_path, filter="data")
+    shutil.unpack_archive(HERE / request.param, tmp_path, filter="data")
     return tmp_path / "run"
 
 
