@@ -7,8 +7,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rankstack.backbones.adapters import ADAPTER_CONFIG
+from rankstack.backbones.adapters import ADAPTER_CONFIG, head_labels, read_adapter_config
 from rankstack.backbones.config import BackboneConfig, model_file
+from rankstack.backbones.families import FAMILIES, Family, family_of
 from rankstack.core.errors import UserError
 from rankstack.core.files import read_json
 
@@ -41,15 +42,15 @@ class Checkpoint:
         path = self.saved(name) or model_file(self.config.model, self.config.revision, name)
         return read_json(path) if path else None
 
-    def load(self, auto_class: Any, **arguments: Any) -> Any:
-        name, revision = self.base
+    def load(self, auto_class: Any, source: tuple[str, str | None] | None = None, **arguments: Any) -> Any:
+        name, revision = source or self.base
         try:
             with quietly():
                 return auto_class.from_pretrained(
                     name, revision=revision, trust_remote_code=self.config.trust_remote_code, **arguments
                 )
         except (OSError, ValueError, ImportError) as error:
-            raise UserError(f"the model '{name}' can't be loaded: {str(error).splitlines()[0]}") from error
+            raise UserError(f"the model '{name}' can't be loaded: {str(error).strip().splitlines()[0]}") from error
 
     @cached_property
     def architecture(self) -> Any:
@@ -59,21 +60,69 @@ class Checkpoint:
         architecture = self.load(AutoConfig)
         architecture._attn_implementation = None  # a config could name a kernel to fetch and run
         if self.config.dropout is not None:
-            for name, value in architecture.to_dict().items():
-                if name.endswith(("dropout", "dropout_prob", "pdrop")) and isinstance(value, float):
-                    setattr(architecture, name, self.config.dropout)
+            text = _text_part(architecture)
+            for name, value in text.to_dict().items():
+                if name.endswith(("dropout", "dropout_prob", "dropout_rate", "pdrop")) and isinstance(value, float):
+                    setattr(text, name, self.config.dropout)
         return architecture
 
     @property
-    def is_causal(self) -> bool:
+    def text_architecture(self) -> Any:
+        """The config of the part that reads text, which a multimodal model nests inside its own."""
+        return _text_part(self.architecture)
+
+    @property
+    def family(self) -> Family:
+        return family_of(self.text_architecture)
+
+    @property
+    def language_model_class(self) -> str | None:
+        """The transformers class that predicts its next token, if it is a decoder."""
         from transformers.models.auto import modeling_auto
 
-        # BERT and its kin have a causal class too, but they alone also have a masked one.
         kind = self.architecture.model_type
-        return (
-            kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-            and kind not in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES
-        )
+        # BERT and its kin have a causal class too, but they alone also have a masked one.
+        if kind in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES or self._is_encoder_decoder:
+            return None
+        if kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            return "AutoModelForCausalLM"
+        is_multimodal = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        return "AutoModelForImageTextToText" if is_multimodal else None
+
+    @property
+    def is_causal(self) -> bool:
+        """Whether it is built as a decoder, even if its config has it attend both ways."""
+        return self.language_model_class is not None
+
+    @property
+    def is_bidirectional(self) -> bool:
+        """Whether a decoder's config has it attend both ways."""
+        text = self.text_architecture
+        both_ways = getattr(text, "use_bidirectional_attention", False) in (True, "all")
+        return both_ways or not (getattr(text, "is_causal", True) and getattr(self.architecture, "is_causal", True))
+
+    @property
+    def trained_labels(self) -> int | None:
+        """How many outputs its classification head has, or None where it has no such head."""
+        if self.adapter and (labels := head_labels(self.adapter)):
+            return labels
+        classifies = any(name.endswith("ForSequenceClassification") for name in self.architecture.architectures or ())
+        return int(self.architecture.num_labels) if classifies else None
+
+    def check(self) -> None:
+        """Refuse, without loading weights, an adapter that couldn't be applied as it was trained."""
+        if self.adapter:
+            read_adapter_config(self.adapter, for_vllm=self.config.engine == "vllm")
+
+    def check_body(self) -> None:
+        """Refuse a model that gives no token states for a text alone."""
+        kind = self.architecture.model_type
+        if self._is_encoder_decoder and kind not in FAMILIES:
+            raise UserError(f"'{self.config.model}' is an encoder-decoder of the type {kind}, which isn't supported.")
+
+    @property
+    def _is_encoder_decoder(self) -> bool:
+        return bool(getattr(self.architecture, "is_encoder_decoder", False))
 
     @property
     def quantization(self) -> str | None:
@@ -85,12 +134,15 @@ class Checkpoint:
     @property
     def position_limit(self) -> int | None:
         """The longest input that the model can take, or None where its positions are only relative."""
-        architecture = self.architecture
-        if getattr(architecture, "position_biased_input", True) is False:
+        text = self.text_architecture
+        if getattr(text, "position_biased_input", True) is False:
             return None
-        counts_from_padding = architecture.model_type in ("mpnet", "roberta", "xlm-roberta", "camembert")
-        limit: int | None = getattr(architecture, "max_position_embeddings", None)
-        return limit - 2 if limit and counts_from_padding else limit
+        positions = getattr(text, "max_position_embeddings", None) or 0
+        return positions - self.family.reserved_positions if positions > 0 else None
+
+
+def _text_part(architecture: Any) -> Any:
+    return getattr(architecture, "text_config", None) or architecture
 
 
 @contextmanager

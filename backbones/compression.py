@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 
-from rankstack.backbones.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, load_adapter
+from rankstack.backbones.adapters import ADAPTER_CONFIG, ADAPTER_WEIGHTS, can_merge, load_adapter
 from rankstack.backbones.checkpoint import Checkpoint, quietly
 from rankstack.backbones.config import BackboneConfig
 from rankstack.backbones.loading import in_nf4
@@ -25,7 +25,7 @@ Method = Literal["nf4", "awq", "gptq"]
 # Named one by one, since a model's folder may also hold other formats, logs or credentials.
 WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
 DESCRIPTIONS = [
-    *("config.json", "config_sentence_transformers.json", "sentence_bert_config.json", "modules.json"),
+    *("config.json", "config_sentence_transformers.json", "sentence_*_config.json", "modules.json"),
     *("generation_config.json", "quantize_config.json", "[0-9]_*/config.json", "[0-9]_*/*.safetensors"),
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json", "added_tokens.json", "*.jinja"),
 ]
@@ -57,6 +57,8 @@ def merge_adapter(checkpoint: Checkpoint) -> None:
     if base.quantization:
         raise UserError(f"'{checkpoint.config.model}' is quantised, and merging would round the adapter away.")
     adapted, _ = load_adapter(_load(base), folder)
+    if not can_merge(adapted):
+        raise UserError("this adapter also changes the embeddings or the output layer, so it can't be merged.")
     copy_base(base.config, folder, with_weights=False)
     _save(adapted.merge_and_unload(), folder)
     for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
@@ -84,7 +86,7 @@ def _calibrate(checkpoint: Checkpoint, method: Method, prompts: Sequence[Tokens]
         os.environ.setdefault("GPTQMODEL_CPU_WORKERS", "2")
     import gptqmodel
 
-    described = checkpoint.architecture
+    described = checkpoint.text_architecture
     widths = (described.hidden_size, described.intermediate_size)
     group = next((size for size in (128, 64) if not any(width % size for width in widths)), 32)
     # vLLM's fast kernels take AWQ only with zero points, and GPTQ only without.

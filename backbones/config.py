@@ -93,6 +93,11 @@ class BackboneConfig(Settings):
 
     def pinned(self) -> Self:
         """These settings with an absolute path or an exact commit. Fetches only the model's config."""
+        if adapter := model_file(self.model, self.revision, "adapter_config.json"):
+            base = read_json(adapter).get("base_model_name_or_path")
+            raise UserError(
+                f"'{self.model}' is an adapter. Name its base ({base}) as backbone.model, and its folder as init_from."
+            )
         if self.is_local and (Path(self.model) / "config.json").is_file():
             return self.model_copy(update={"model": str(Path(self.model).resolve())})
         if config_file := model_file(self.model, self.revision, "config.json"):

@@ -1,16 +1,19 @@
 """Causal language models: the state or the answer's logits after each prompt, and generated text."""
 
+import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rankstack.backbones import onednn
 from rankstack.backbones.batching import by_length, in_original_order, pad
 from rankstack.backbones.checkpoint import Checkpoint, quietly
-from rankstack.backbones.packing import can_pack, pack, tree_mask
+from rankstack.backbones.packing import pack, packable_length, tree_mask
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
 from rankstack.backbones.transformer import Transformer, within_memory
@@ -18,6 +21,8 @@ from rankstack.core.arrays import Array
 from rankstack.core.errors import UserError
 
 Output = Literal["states", "tokens"]
+
+PROJECTION_TOLERANCE = 0.01  # in half precision. Both sides start from the same states, so little rounding differs
 
 
 @dataclass(frozen=True)
@@ -48,28 +53,89 @@ class Engine(Protocol):
     def close(self) -> None: ...
 
 
+def language_model_class(checkpoint: Checkpoint) -> str:
+    if not checkpoint.language_model_class:
+        raise UserError(f"this stage needs a causal language model, which '{checkpoint.config.model}' is not.")
+    return checkpoint.language_model_class
+
+
 def load_engine(
     checkpoint: Checkpoint, tokenizer: Tokenizer, output: Output, runtime: Runtime, trainable: bool
 ) -> Engine:
-    if not checkpoint.is_causal:
-        raise UserError(f"this stage needs a causal language model, which '{checkpoint.config.model}' is not.")
+    auto_class = language_model_class(checkpoint)
     if checkpoint.config.engine == "vllm" and not trainable:
         from rankstack.backbones.vllm_engine import VllmEngine
 
         return VllmEngine(checkpoint, tokenizer, output, runtime)
-    auto_class = "AutoModel" if output == "states" else "AutoModelForCausalLM"
-    decoder = Decoder(checkpoint, tokenizer, auto_class, runtime, trainable)
+    decoder = Decoder(checkpoint, tokenizer, "AutoModel" if output == "states" else auto_class, runtime, trainable)
     if decoder.untrained:
         raise UserError(f"'{checkpoint.base[0]}' lacks weights that this stage needs: {min(decoder.untrained)}.")
     return decoder
 
 
 class Decoder(Transformer):
+    def __init__(
+        self, checkpoint: Checkpoint, tokenizer: Tokenizer, auto_class: str, runtime: Runtime, trainable: bool
+    ) -> None:
+        super().__init__(checkpoint, tokenizer, auto_class, runtime, trainable)
+        self._packable_length = packable_length(checkpoint) if runtime.fast_paths else 0
+        if self._packable_length and not self.agrees("packing", self._packed_states, self._padded_states):
+            self._packable_length = 0
+        # Some models scale or cap their logits, or have an adapter on the output layer.
+        self.projects = (
+            runtime.fast_paths
+            and type(self.model.get_output_embeddings()) in (torch.nn.Linear, onednn.Linear)
+            and self.agrees(
+                "a partial output layer",
+                lambda probes: self.project(self._padded_states(probes)),
+                partial(self._own_logits, token_ids=slice(None)),
+                PROJECTION_TOLERANCE,
+            )
+        )
+
+    def packs(self, sequences: Sequence[Tokens]) -> bool:
+        return max(len(each.ids) for each in sequences) <= self._packable_length
+
     def final_states(self, sequences: Sequence[Tokens]) -> Tensor:
-        architecture = self.checkpoint.architecture
-        if not can_pack(architecture, max(len(each.ids) for each in sequences)):
-            return self.run(sequences, _last_state, self.model.base_model)
-        rows = pack([each.ids for each in sequences], self.batch_tokens, architecture.hidden_size)
+        return self._packed_states(sequences) if self.packs(sequences) else self._padded_states(sequences)
+
+    def token_logits(self, sequences: Sequence[Tokens], token_ids: list[int]) -> Tensor:
+        if self.projects:
+            return self.project(self.final_states(sequences), token_ids)
+        return self._own_logits(sequences, token_ids)
+
+    def class_logits(self, sequences: Sequence[Tokens]) -> Tensor:
+        if not self.packs(sequences):
+            return super().class_logits(sequences)
+
+        def up_to_the_token_read(ids: list[int]) -> Tokens:
+            """transformers takes an end token for padding, where the two have one id."""
+            last = max((place for place, token in enumerate(ids) if token != self.tokenizer.pad_id), default=0)
+            return Tokens(ids[: last + 1])
+
+        states = self._packed_states([up_to_the_token_read(each.ids) for each in sequences])
+        weight = self.model.score.weight
+        logits: Tensor = self.model.score(states.to(weight.device, weight.dtype))
+        return logits.float().to(self.device)
+
+    def _own_logits(self, sequences: Sequence[Tokens], token_ids: list[int] | slice) -> Tensor:
+        """After each sequence, through the model's own output layer and whatever follows it."""
+        keeps_some = "logits_to_keep" in inspect.signature(self.model.forward).parameters
+
+        def model(**inputs: Tensor) -> Tensor:
+            last = inputs["attention_mask"].sum(1) - 1
+            if keeps_some:  # the whole vocabulary at every position would take gigabytes
+                inputs["logits_to_keep"], last = last.unique(return_inverse=True)
+            logits: Tensor = self.model(**inputs).logits
+            return logits[torch.arange(len(last)), last.to(logits.device)][:, token_ids].to(self.device)
+
+        return self.run(sequences, lambda logits, *_: logits, model)
+
+    def _padded_states(self, sequences: Sequence[Tokens]) -> Tensor:
+        return self.run(sequences, _last_state, self.model.base_model)
+
+    def _packed_states(self, sequences: Sequence[Tokens]) -> Tensor:
+        rows = pack([each.ids for each in sequences], self.batch_tokens, self.checkpoint.text_architecture.hidden_size)
 
         def forward(group: Array) -> Tensor:
             batch = [rows[index] for index in group]
@@ -87,20 +153,17 @@ class Decoder(Transformer):
         groups, results = self.in_micro_batches([len(row.ids) for row in rows], forward)
         return in_original_order(results, [rows[index].members for group in groups for index in group])
 
-    def token_logits(self, sequences: Sequence[Tokens], token_ids: list[int]) -> Tensor:
-        return self.project(self.final_states(sequences), token_ids)
-
     def project(self, states: Tensor, token_ids: list[int] | None = None) -> Tensor:
         """Logits of the whole vocabulary, or in float32 of just the given tokens' rows."""
         head = self.model.get_output_embeddings()
         states = states.to(head.weight.device)
         if token_ids is None:
             with self.runtime.autocast():
-                logits: Tensor = head(states).float()
+                logits: Tensor = head(states.to(head.weight.dtype)).float()
         else:
             bias = None if head.bias is None else head.bias[token_ids].float()
             logits = torch.nn.functional.linear(states, head.weight[token_ids].float(), bias)
-        cap = getattr(self.checkpoint.architecture, "final_logit_softcapping", None)
+        cap = getattr(self.checkpoint.text_architecture, "final_logit_softcapping", None)
         return (torch.tanh(logits / cap) * cap if cap else logits).to(self.device)
 
     def generate(self, prompts: Sequence[Tokens], sampling: Sampling) -> list[Reply]:

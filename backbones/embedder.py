@@ -1,6 +1,7 @@
-"""`Embedder`: one unit vector a text. It reads and writes sentence-transformers' checkpoint layout."""
+"""`Embedder`: one vector a text. It reads and writes sentence-transformers' checkpoint layout."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -8,61 +9,77 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rankstack.backbones.chat import Chat, find_chat
 from rankstack.backbones.checkpoint import Checkpoint
-from rankstack.backbones.decoder import Engine, load_engine
+from rankstack.backbones.decoder import load_engine
 from rankstack.backbones.runtime import Runtime
+from rankstack.backbones.sbert_config import SbertConfig
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
 from rankstack.backbones.transformer import Transformer
 from rankstack.core.arrays import Array
-from rankstack.core.data import Side
+from rankstack.core.data import SIDES, Side
 from rankstack.core.errors import UserError
-from rankstack.core.files import write_json
 from rankstack.core.templates import Draft, Piece
 
 Pooling = Literal["auto", "mean", "cls", "lasttoken", "attention", "lstm_attention"]
-
-MODULES, TEXT_SETTINGS, MODEL_SETTINGS = (
-    "modules.json",
-    "sentence_bert_config.json",
-    "config_sentence_transformers.json",
-)
-PROMPT_NAMES: dict[Side, tuple[str, ...]] = {"query": ("query",), "item": ("document", "passage", "corpus")}
+Similarity = Literal["auto", "cosine", "dot"]
 
 
 class Embedder(nn.Module):
-    def __init__(self, checkpoint: Checkpoint, pooling: Pooling, runtime: Runtime, trainable: bool) -> None:
+    """Its vectors' dot product is the checkpoint's similarity. It has no transformer until `load`."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        pooling: Pooling = "auto",
+        similarity: Similarity = "auto",
+        append_eos: bool | None = None,
+    ) -> None:
         super().__init__()
-        self._text_settings = checkpoint.json(TEXT_SETTINGS) or {}
-        self._settings = checkpoint.json(MODEL_SETTINGS) or {}
-        self.tokenizer = Tokenizer(checkpoint, self._text_settings.get("max_seq_length"))
-        if self._text_settings.get("do_lower_case"):
-            self.tokenizer.lower_case()
-        self.pooling, *after = _load_modules(checkpoint, pooling)
+        checkpoint.check_body()
+        self.checkpoint, self.config = checkpoint, SbertConfig.read(checkpoint, "SentenceTransformer")
+        self.tokenizer = Tokenizer(checkpoint)
+        self.tokenizer.follow(self.config.transformer)
+        self.chats = {side: self._chat(side) for side in SIDES}
+
+        saved = self._saved_modules()
+        keeps_saved = bool(saved) and pooling in ("auto", saved[0].pooling_mode)
+        self.pooling, *after = saved if keeps_saved else [self._new_pooling(pooling)]
         self.after_pooling = nn.Sequential(*after)
-        self.to(runtime.torch_device())
+        self.dimensions: int | None = self.config.model.get("truncate_dim") if keeps_saved else None
+        ends_normalised = bool(after) and type(after[-1]).__name__ == "Normalize" and not self.dimensions
+        self.similarity = self._similarity(ends_normalised) if similarity == "auto" else similarity
+        self.has_unit_vectors = self.similarity == "cosine" or ends_normalised
 
-        self.backbone: Any
-        self._reads_last_token = checkpoint.is_causal and getattr(self.pooling, "pooling_mode", "") == "lasttoken"
-        if self._reads_last_token:
+        self._reads_last_token = checkpoint.is_causal and self.pooling.pooling_mode == "lasttoken"
+        if append_eos is None:
+            append_eos = not keeps_saved or self._was_trained_with_eos()
+        self._appends_eos = self._reads_last_token and append_eos
+        if self._appends_eos:
             self.tokenizer.end_with_eos()
-            self.backbone = load_engine(checkpoint, self.tokenizer, "states", runtime, trainable)
-        elif checkpoint.config.engine == "vllm":
+        if checkpoint.config.engine == "vllm" and not (self._reads_last_token and not checkpoint.is_bidirectional):
             raise UserError("backbone.engine=vllm embeds only with a causal model and last-token pooling.")
-        else:
-            self.backbone = Transformer(checkpoint, self.tokenizer, "AutoModel", runtime, trainable)
 
-    def prompt(self, side: Side) -> str:
-        """The text that the checkpoint expects before a query or a document."""
-        prompts = self._settings.get("prompts") or {}
-        names = (*PROMPT_NAMES[side], self._settings.get("default_prompt_name"))
-        return str(next(filter(None, map(prompts.get, names)), ""))
+    def load(self, runtime: Runtime, trainable: bool) -> None:
+        self.to(runtime.torch_device())
+        self.backbone: Any
+        if self._reads_last_token:
+            self.backbone = load_engine(self.checkpoint, self.tokenizer, "states", runtime, trainable)
+        else:
+            self.backbone = Transformer(
+                self.checkpoint, self.tokenizer, self.checkpoint.family.body, runtime, trainable
+            )
 
     def tokenise(self, drafts: Sequence[Draft], side: Side) -> list[Tokens]:
-        prompt = Piece(self.prompt(side))
-        sequences = self.tokenizer.encode([[prompt, *draft] for draft in drafts])
+        limit = None if self.checkpoint.config.max_tokens else self.config.max_tokens(side)
+        if chat := self.chats[side]:
+            return self.tokenizer.converse(chat, drafts, limit=limit)
+        prompt = Piece(self.config.prompt(side))
+        sequences = self.tokenizer.encode([[prompt, *draft] for draft in drafts], limit=limit)
         if not prompt.text or getattr(self.pooling, "include_prompt", True):
             return sequences
-        unpooled = len(self.tokenizer.encode([[prompt]])[0].ids) - 1
+        ids = self.tokenizer.encode([[prompt]])[0].ids
+        unpooled = len(ids) - (ids[-1] in self.tokenizer.pretrained.all_special_ids)
         return [each._replace(unpooled=unpooled) for each in sequences]
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
@@ -75,56 +92,86 @@ class Embedder(nn.Module):
             pooled: Tensor = ways[0] if len(ways) == 1 else torch.stack(ways)[own, np.arange(len(group))]
             return pooled
 
-        engine: Engine = self.backbone
-        pooled = engine.final_states(sequences) if self._reads_last_token else self.backbone.run(sequences, pool)
-        return torch.nn.functional.normalize(self.after_pooling({"sentence_embedding": pooled})["sentence_embedding"])
+        pooled = self.backbone.final_states(sequences) if self._reads_last_token else self.backbone.run(sequences, pool)
+        vectors: Tensor = self.after_pooling({"sentence_embedding": pooled})["sentence_embedding"][:, : self.dimensions]
+        return nn.functional.normalize(vectors) if self.similarity == "cosine" else vectors
+
+    def save(self, folder: Path) -> None:
+        self.backbone.save(folder)
+        modules = [self.pooling, *self.after_pooling]
+        if self.similarity == "cosine":
+            modules.append(_module_class("Normalize")())
+        model = {
+            "prompts": {"query": self.config.prompt("query"), "document": self.config.prompt("item")},
+            "similarity_fn_name": self.similarity,
+            "truncate_dim": self.dimensions,
+            "append_eos": self._appends_eos,
+        }
+        transformer = self.config.transformer | {"max_seq_length": self.tokenizer.limit}
+        if self.checkpoint.config.max_tokens:
+            transformer = {
+                key: value for key, value in transformer.items() if key not in ("query_length", "document_length")
+            }
+        replace(self.config, transformer=transformer, model=model).write(folder, modules)
 
     def _pooled(self, states: Tensor, mask: Tensor, unpooled: int) -> Any:
         # A copy, since some versions of sentence-transformers write into the mask.
         features = {"token_embeddings": states, "attention_mask": mask.clone(), "prompt_length": unpooled}
         return self.pooling(features)["sentence_embedding"]
 
-    def save(self, folder: Path) -> None:
-        self.backbone.save(folder)
-        listed = [{"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"}]
-        for number, module in enumerate([self.pooling, *self.after_pooling, _classes()["Normalize"]()], 1):
-            kind = type(module)
-            path = folder / f"{number}_{kind.__name__}"
-            path.mkdir(exist_ok=True)
-            module.save(str(path))
-            package = kind.__module__ if kind.__module__.startswith("rankstack") else "sentence_transformers.models"
-            listed.append({"idx": number, "name": str(number), "path": path.name, "type": f"{package}.{kind.__name__}"})
-        write_json(folder / MODULES, listed)
-        lower_case = self._text_settings.get("do_lower_case", False)
-        write_json(folder / TEXT_SETTINGS, {"max_seq_length": self.tokenizer.limit, "do_lower_case": lower_case})
-        prompts = {"query": self.prompt("query"), "document": self.prompt("item")}
-        write_json(folder / MODEL_SETTINGS, {"prompts": prompts, "similarity_fn_name": "cosine"})
+    def _chat(self, side: Side) -> Chat | None:
+        config = self.config
+        if not config.message_format:
+            return None
+        options = {"task": "query" if side == "query" else "document"} | config.chat_options
+        system = config.prompt(side)
+        if chat := find_chat(self.tokenizer.pretrained, ("user",), system, config.message_format, **options):
+            return chat
+        raise config.unsupported("a chat template that drops a user's message")
+
+    def _was_trained_with_eos(self) -> bool:
+        """transformers ignores add_eos_token for some tokenizers."""
+        tokenizer_config = self.checkpoint.json("tokenizer_config.json") or {}
+        return bool(self.config.model.get("append_eos") or tokenizer_config.get("add_eos_token"))
+
+    def _similarity(self, ends_normalised: bool) -> str:
+        saved = self.config.model.get("similarity_fn_name") or "cosine"
+        if saved == "euclidean" and ends_normalised:  # between unit vectors, it ranks as the cosine does
+            return "cosine"
+        if saved not in ("cosine", "dot"):
+            raise self.config.unsupported(f"the similarity_fn_name {saved}")
+        return str(saved)
+
+    def _saved_modules(self) -> list[Any]:
+        """The checkpoint's pooling, and what follows it."""
+        name, revision = self.config.source
+        modules = []
+        for entry in self.config.modules:
+            kind = _module_class(entry["type"].rpartition(".")[2])
+            where = {"subfolder": entry["path"], "revision": revision}
+            activation = kind.load_config(name, **where).get("activation_function", "torch.")
+            if not activation.startswith("torch."):  # sentence-transformers would put tanh in its place
+                raise self.config.unsupported(f"the activation_function {activation}")
+            modules.append(module := kind.load(name, **where))
+            if hasattr(module, "pooling_mode") != (len(modules) == 1):
+                raise self.config.unsupported(
+                    f"{kind.__name__} as module {len(modules)}, where one pooling comes first"
+                )
+            for key in ("module_input_name", "module_output_name"):
+                if getattr(module, key, "sentence_embedding") != "sentence_embedding":
+                    raise self.config.unsupported(f"{kind.__name__} with the {key} {getattr(module, key)}")
+        return modules
+
+    def _new_pooling(self, pooling: str) -> Any:
+        if pooling == "auto":
+            pooling = "lasttoken" if self.checkpoint.is_causal and not self.checkpoint.is_bidirectional else "mean"
+        kind = _module_class("AttentionPooling" if pooling.endswith("attention") else "Pooling")
+        return kind(self.checkpoint.text_architecture.hidden_size, pooling)
 
 
-def _classes() -> dict[str, Any]:
-    """The modules that a checkpoint may name. Importing whatever it names would run a stranger's code."""
+def _module_class(name: str) -> Any:
     from sentence_transformers.sentence_transformer import modules
 
     from rankstack.backbones.attention_pooling import AttentionPooling
 
-    known = (modules.Pooling, modules.Dense, modules.LayerNorm, modules.Normalize, AttentionPooling)
-    return {kind.__name__: kind for kind in known}
-
-
-def _load_modules(checkpoint: Checkpoint, pooling: Pooling) -> list[Any]:
-    """The pooling and what follows it: the checkpoint's own, unless another pooling is asked for."""
-    classes, config = _classes(), checkpoint.config
-    source = (str(checkpoint.folder), None) if checkpoint.saved(MODULES) else (config.model, config.revision)
-    modules = []
-    for entry in (checkpoint.json(MODULES) or [])[1:]:
-        name = entry["type"].rpartition(".")[2]
-        if name not in classes:
-            raise UserError(f"'{source[0]}' uses the sentence-transformers module {name}, which isn't supported.")
-        if name != "Normalize":
-            modules.append(classes[name].load(source[0], subfolder=entry["path"], revision=source[1]))
-    if modules and pooling in ("auto", modules[0].pooling_mode):
-        return modules
-    if pooling == "auto":
-        pooling = "lasttoken" if checkpoint.is_causal else "mean"
-    kind = classes["AttentionPooling" if pooling.endswith("attention") else "Pooling"]
-    return [kind(checkpoint.architecture.hidden_size, pooling)]
+    return AttentionPooling if name == "AttentionPooling" else getattr(modules, name)

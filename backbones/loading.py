@@ -38,7 +38,9 @@ def load_model(
         architecture.quantization_config["backend"] = TRAINABLE_KERNELS[checkpoint.quantization]
     if checkpoint.quantization == "bitsandbytes":  # it may have been saved for bf16, which a T4 lacks
         architecture.quantization_config["bnb_4bit_compute_dtype"] = str(dtype).removeprefix("torch.")
-    architecture.use_cache = False  # a cache would let packed sequences see each other
+    architecture.use_cache = checkpoint.text_architecture.use_cache = (
+        False  # a cache would let packed sequences see each other
+    )
     model, report = checkpoint.load(
         getattr(transformers, auto_class), config=architecture, dtype=dtype, output_loading_info=True, **arguments
     )

@@ -20,13 +20,15 @@ class Shape:
     """The sizes of a model that decide its memory."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        from transformers import AutoModel
+        import transformers
 
-        self.checkpoint, described = checkpoint, checkpoint.architecture
+        self.checkpoint, described = checkpoint, checkpoint.text_architecture
+        body, whole = getattr(transformers, checkpoint.family.body), copy.deepcopy(checkpoint.architecture)
         with torch.device("meta"):
-            model = AutoModel.from_config(
-                copy.deepcopy(described), trust_remote_code=checkpoint.config.trust_remote_code
-            )
+            if body is transformers.AutoModel:
+                model = body.from_config(whole, trust_remote_code=checkpoint.config.trust_remote_code)
+            else:
+                model = body(whole)
         self.matrices = {name: model.get_submodule(name).weight.shape for name in projections(model)}
         self.layers, self.width = described.num_hidden_layers, described.hidden_size
         self.parameters: int = sum(weight.numel() for weight in model.parameters())

@@ -1,5 +1,6 @@
 """Float32 linear layers through oneDNN. Torch gives them to MKL, which leaves an AMD processor's AVX-512 unused."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -19,10 +20,16 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return result
 
 
-def use_in(model: nn.Module) -> None:
-    for module in model.modules():
-        if type(module) is nn.Linear:
-            module.__class__ = Linear
+def use_in(model: nn.Module) -> Callable[[], None]:
+    """Returns a function that undoes it."""
+    layers = [module for module in model.modules() if type(module) is nn.Linear]
+
+    def become(kind: type[nn.Linear]) -> None:
+        for layer in layers:
+            layer.__class__ = kind
+
+    become(Linear)
+    return lambda: become(nn.Linear)
 
 
 class Linear(nn.Linear):

@@ -8,15 +8,13 @@ attention, this computes exactly what the separate sequences would.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import torch
 
+from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.core.arrays import Array
 
-# These take positions from position_ids and honour a 4D mask. ALiBi and recurrent models do neither.
-EXACT_MODELS = {"gemma", "gemma2", "gemma3_text", "llama", "mistral", "phi3", "qwen2", "qwen3", "smollm3"}
 MOST_SEQUENCES_A_ROW = 512
 
 
@@ -29,11 +27,14 @@ class Row:
     last_tokens: Array  # where each of them ends
 
 
-def can_pack(architecture: Any, longest: int) -> bool:
-    window = getattr(architecture, "sliding_window", None)
-    rope = (getattr(architecture, "rope_parameters", None) or {}).get("rope_type")
-    scaled_by_batch = rope in ("dynamic", "longrope")
-    return architecture.model_type in EXACT_MODELS and (window is None or longest <= window) and not scaled_by_batch
+def packable_length(checkpoint: Checkpoint) -> float:
+    """The longest sequence that packs exactly: 0 if none does, and infinity if all do."""
+    text = checkpoint.text_architecture
+    rope = str(getattr(text, "rope_parameters", ""))  # one for the model, or one for each type of layer
+    scaled_by_batch = "dynamic" in rope or "longrope" in rope
+    if not checkpoint.family.packs or checkpoint.is_bidirectional or scaled_by_batch:
+        return 0
+    return getattr(text, "sliding_window", None) or np.inf
 
 
 def distinct_prefixes(sequences: Sequence[list[int]]) -> int:

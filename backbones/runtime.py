@@ -41,6 +41,9 @@ class Runtime(Settings):
     """The GiB of a card to plan for, if not the card's own."""
     quantize_to_fit: bool = False
     """Score in 4 bits with a model that all the cards together can't hold otherwise."""
+    fast_paths: bool = True
+    """`false` runs every model as plain transformers does: no packing, unpadding, oneDNN or partial output layer.
+    Each of those is checked against the plain path whenever a model loads, and left out if they differ."""
     trackers: list[Literal["tensorboard", "wandb"]] = Field(default_factory=list)
     """Where to log each step's loss, rate and metric."""
     log_dir: Path = Path("runs/logs")

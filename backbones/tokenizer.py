@@ -1,6 +1,7 @@
 """Drafts in, token ids out, within every budget. Special tokens in users' text stay text."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -9,13 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import tokenizers
 
+from rankstack.backbones.chat import Chat, instruction_chat
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.core.errors import UserError
-from rankstack.core.templates import Draft, Piece
+from rankstack.core.templates import UNLIMITED, Draft, Piece
 
 CHARACTERS_A_TOKEN = 64  # generous: more of a huge field than this is never tokenised
 DEFAULT_LIMIT = 512
-MESSAGE = "\0"
+LARGEST_REAL_LIMIT = 10**9  # a tokenizer without a limit reports a larger one
+ESCAPE = "\ufdd0"  # a noncharacter, which breaks up a special token's spelling until the text is normalised
 
 
 class Tokens(NamedTuple):
@@ -28,21 +31,35 @@ Segments = tuple[Draft, ...]  # one text, or a pair
 
 
 class Tokenizer:
-    def __init__(self, checkpoint: Checkpoint, default_limit: int | None = None) -> None:
+    def __init__(self, checkpoint: Checkpoint) -> None:
         from transformers import AutoTokenizer
 
-        self.pretrained = checkpoint.load(AutoTokenizer)
+        own = (str(checkpoint.folder), None) if checkpoint.saved("tokenizer_config.json") else None
+        self.pretrained = checkpoint.load(AutoTokenizer, own, config=checkpoint.architecture)
         if not hasattr(self.pretrained, "backend_tokenizer"):
             raise UserError(f"the model '{checkpoint.config.model}' needs a tokenizer.json.")
         self.pad_id: int = self.pretrained.pad_token_id or 0
-        self._has_segments = getattr(checkpoint.architecture, "type_vocab_size", 0) > 1
+        self._has_type_embeddings = getattr(checkpoint.text_architecture, "type_vocab_size", 0) > 1
+        self.marks_segments = "token_type_ids" in self.pretrained.model_input_names
 
-        positions, asked = checkpoint.position_limit, checkpoint.config.max_tokens
-        if asked and positions and asked > positions:
-            raise UserError(f"backbone.max_tokens is {asked}, but '{checkpoint.config.model}' reads {positions}.")
-        self.limit: int = asked or min(default_limit or self.pretrained.model_max_length, positions or DEFAULT_LIMIT)
+        self._positions, self._asked = checkpoint.position_limit, checkpoint.config.max_tokens
+        if self._asked and self._positions and self._asked > self._positions:
+            name = checkpoint.config.model
+            raise UserError(f"backbone.max_tokens is {self._asked}, but '{name}' reads {self._positions}.")
+        trained_on = self._positions or getattr(checkpoint.text_architecture, "max_position_embeddings", None)
+        limits = [
+            each for each in (self.pretrained.model_max_length, trained_on) if 0 < (each or 0) < LARGEST_REAL_LIMIT
+        ]
+        self.limit: int = self._asked or min(limits, default=DEFAULT_LIMIT)
 
         self._backend = _for_plain_text(self.pretrained)
+
+    def follow(self, settings: dict[str, Any]) -> None:
+        """Take the length and the casing that a sentence-transformers checkpoint's settings ask for."""
+        if not self._asked and (length := settings.get("max_seq_length")):
+            self.limit = min(length, self._positions or length)
+        if settings.get("do_lower_case"):
+            _normalise_first(self._backend, tokenizers.normalizers.Lowercase())
 
     def end_with_eos(self) -> None:
         """Have every text end in a special token for last-token pooling to read, here and once saved."""
@@ -55,27 +72,43 @@ class Tokenizer:
         )
         self._backend.post_processor = self.pretrained.backend_tokenizer.post_processor = processor
 
-    def lower_case(self) -> None:
-        steps = filter(None, [tokenizers.normalizers.Lowercase(), self._backend.normalizer])
-        self._backend.normalizer = tokenizers.normalizers.Sequence(list(steps))
-
     def save(self, folder: Path) -> None:
         self.pretrained.save_pretrained(folder)
 
-    def encode(self, drafts: Sequence[Draft], seconds: Sequence[Draft] | None = None) -> list[Tokens]:
+    def encode(
+        self, drafts: Sequence[Draft], seconds: Sequence[Draft] | None = None, limit: int | None = None
+    ) -> list[Tokens]:
         """Single texts, or pairs, inside the model's special tokens."""
 
         def tokenise(texts: list[tuple[str, ...]]) -> list[Tokens]:
             encodings = self._backend.encode_batch_fast([text if seconds else text[0] for text in texts])
-            paired = seconds and self._has_segments
+            paired = seconds and self._has_type_embeddings and self.marks_segments
             return [Tokens(each.ids, each.type_ids if paired else None) for each in encodings]
 
         rows = zip(drafts, seconds, strict=True) if seconds else zip(drafts)
-        return self._fit(list(rows), tokenise, self.limit)
+        return self._fit(list(rows), tokenise, limit or self.limit)
+
+    def converse(self, chat: Chat, *turns: Sequence[Draft], limit: int | None = None) -> list[Tokens]:
+        """Through the chat template, with one sequence of drafts for each of the chat's roles."""
+        backend, special_token = self._chat_backend
+
+        def escaped(text: str) -> str:
+            return special_token.sub(lambda found: ESCAPE.join(found[0]), text)
+
+        def tokenise(texts: list[tuple[str, ...]]) -> list[Tokens]:
+            rendered = chat.render([list(map(escaped, row)) for row in texts])
+            return [Tokens(each.ids) for each in backend.encode_batch_fast(rendered, add_special_tokens=False)]
+
+        rows = list(zip(*turns, strict=True))
+        return self._fit(rows, tokenise, limit or self.limit) if rows else []
 
     def chat(self, drafts: Sequence[Draft], reserve: int = 0) -> list[Tokens]:
         """Each draft as a user's message, up to where the answer starts. `reserve` leaves it room."""
-        opening, closing = self._chat_frame
+        if reserve >= self.limit:
+            raise UserError(f"an answer of {reserve} tokens leaves the prompt no room. Raise backbone.max_tokens.")
+        if self.pretrained.chat_template:
+            return self.converse(self._instruction_chat, drafts, limit=self.limit - reserve)
+        opening, closing = self.pretrained([self.pretrained.bos_token or "", "\n"], add_special_tokens=False).input_ids
 
         def tokenise(texts: list[tuple[str, ...]]) -> list[Tokens]:
             return [Tokens([*opening, *ids, *closing]) for ids in self.ids([text for (text,) in texts])]
@@ -100,20 +133,24 @@ class Tokenizer:
         return str(self._backend.decode(ids)).strip()
 
     @cached_property
-    def _chat_frame(self) -> tuple[list[int], list[int]]:
-        frame = f"{self.pretrained.bos_token or ''}{MESSAGE}\n"
-        if self.pretrained.chat_template:
-            frame = self.pretrained.apply_chat_template(
-                [{"role": "user", "content": MESSAGE}],
-                tokenize=False,
-                add_generation_prompt=True,
-                enable_thinking=False,  # the very next token has to be the answer
-            )
-        opening, closing = self.pretrained(frame.split(MESSAGE), add_special_tokens=False)["input_ids"]
-        return opening, closing
+    def _instruction_chat(self) -> Chat:
+        return instruction_chat(self.pretrained)
+
+    @cached_property
+    def _chat_backend(self) -> tuple[Any, re.Pattern[str]]:
+        """A tokenizer that finds the template's special tokens, and a pattern for those to escape in users' text."""
+        content = json.loads(self._backend.to_str())
+        special = [token for token in content["added_tokens"] if token["special"]]
+        for token in special:
+            token["normalized"] = False  # so that it is looked for while the escapes are still there
+        backend = tokenizers.Tokenizer.from_str(json.dumps(content))
+        _normalise_first(backend, tokenizers.normalizers.Replace(ESCAPE, ""))
+        return backend, re.compile("|".join(re.escape(token["content"]) for token in special) or ESCAPE)
 
     def _fit(self, rows: list[Segments], tokenise: Callable[[Any], list[Tokens]], limit: int) -> list[Tokens]:
         """Tokenise the rows, cutting the longest fields of those that run over until they fit."""
+        if self.pretrained.truncation_side == "left":
+            rows = [tuple(list(map(_keeping_the_end, draft)) for draft in row) for row in rows]
         encoded = tokenise(self.render(rows))
         while over := [row for row, tokens in enumerate(encoded) if len(tokens.ids) > limit]:
             lengths = self._cut([piece for row in over for draft in rows[row] for piece in draft])
@@ -167,6 +204,17 @@ def _for_plain_text(pretrained: Any) -> Any:
     backend.no_truncation()
     backend.encode_special_tokens = True
     return backend
+
+
+def _normalise_first(backend: Any, step: Any) -> None:
+    backend.normalizer = tokenizers.normalizers.Sequence(
+        [each for each in (step, backend.normalizer) if each is not None]
+    )
+
+
+def _keeping_the_end(piece: Piece) -> Piece:
+    """Unless the template gives the field a budget, which says what to keep."""
+    return piece._replace(budget=-UNLIMITED) if piece.budget == UNLIMITED else piece
 
 
 def _window(piece: Piece, characters: int) -> str:

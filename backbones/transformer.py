@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from rankstack.backbones import int8, onednn, unpadded
-from rankstack.backbones.adapters import load_adapter, new_adapter, save_adapter
+from rankstack.backbones.adapters import can_merge, load_adapter, new_adapter, save_adapter
 from rankstack.backbones.batching import by_length, in_original_order, pad
 from rankstack.backbones.checkpoint import Checkpoint, quietly
 from rankstack.backbones.loading import load_model
@@ -21,15 +22,20 @@ from rankstack.backbones.tokenizer import Tokenizer, Tokens
 from rankstack.core.arrays import Array, chunks
 from rankstack.core.errors import UserError, out_of_memory
 from rankstack.core.progress import progress, say
+from rankstack.core.templates import UNLIMITED, Piece
 
 PASS_COST = {"cpu": 1 / 32, "cuda": 1 / 4}  # of one more forward pass: as much as padding this share of a full one
 MOST_PASSES_HELD = 4  # a loss over more tokens than this many budgets always caches gradients
 FEWEST_BATCH_TOKENS = 64
+# Of unlike lengths and with prefixes in common, so that padding and packing both come into play.
+PROBES = ("Which of these two?", "Which of these two answers the question, and why?", "Which one?")
+FLOAT32_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.1  # of a fast path's distance from the plain one, over the latter's norm
 
 T = TypeVar("T")
 
 Reader = Callable[[Any, Tensor, Array], Tensor]
 """From the model's output, the attention mask and the sequences' indices: one row for each sequence."""
+Forward = Callable[[Sequence[Tokens]], Tensor]
 
 
 class Backbone(nn.Module):
@@ -68,6 +74,9 @@ class Transformer(Backbone):
         # What the checkpoint lacks starts at random, so it trains in full and is saved beside any adapter.
         self._new = {name: weight for name, weight in model.named_parameters() if name in new_names}
         self.untrained = set(self._new)
+        body = {id(weight) for weight in model.base_model.parameters()}
+        if lacking := [name for name, weight in self._new.items() if id(weight) in body and "pooler" not in name]:
+            raise UserError(f"'{checkpoint.base[0]}' lacks weights of its architecture, such as {lacking[0]}.")
         if trainable:
             for weight in self._new.values():
                 weight.data = weight.data.float()
@@ -77,7 +86,8 @@ class Transformer(Backbone):
         if checkpoint.adapter:
             adapted, self._restored = load_adapter(model, checkpoint.adapter)
             self.untrained -= self._restored.keys()
-            if not trainable and runtime.dtype == torch.float32 and not getattr(model, "is_quantized", False):
+            is_exact = runtime.dtype == torch.float32 and not getattr(model, "is_quantized", False)
+            if not trainable and is_exact and runtime.fast_paths and can_merge(adapted):
                 model, adapted = adapted.merge_and_unload(), None  # fewer bits would round the update away
         elif trainable and config.lora:
             adapted = new_adapter(model, config.lora)
@@ -89,20 +99,62 @@ class Transformer(Backbone):
             raise UserError(f"'{config.model}' has no gradient checkpointing. Lower runtime.batch_tokens instead.")
         self.model: Any = model
         self._adapted = [adapted]  # in a list, so that its weights are registered once
-        self._unpadded = model.config.model_type in unpadded.MODELS and not self._in_int8
+        self._unpadded = False
         classifies = auto_class.endswith("SequenceClassification")
         if self._in_int8:
             int8.use_in(model, "logits" if classifies else "last_hidden_state")
-        else:
+        elif runtime.fast_paths:
             self._speed_up(classifies, trainable)
 
     def _speed_up(self, classifies: bool, trainable: bool) -> None:
-        if self._unpadded:
-            unpadded.unpad(self.model, first_tokens_only=classifies)
-        elif trainable and unpadded.fused_backward_is_slow(self.device.type, self.runtime.dtype):
+        if self.checkpoint.family.unpads:
+            self._unpadded = self._patch("unpadding", partial(unpadded.unpad, self.model, classifies))
+        if trainable and not self._unpadded and unpadded.fused_backward_is_slow(self.device.type, self.runtime.dtype):
             self.model.set_attn_implementation("eager")
         if self.device.type == "cpu" and self.runtime.dtype == torch.float32 and onednn.is_faster():
-            onednn.use_in(self.model)
+            self._patch("oneDNN", partial(onednn.use_in, self.model))
+
+    def _patch(self, name: str, apply: Callable[[], Callable[[], None]]) -> bool:
+        """Change the model for speed, and undo it if that changes its output."""
+        undo: list[Callable[[], None]] = []
+
+        def plain(probes: Sequence[Tokens]) -> Tensor:
+            inputs = self.inputs(probes)
+            with self.runtime.autocast():
+                output: Tensor = self.model(**inputs)[0]
+            return output[inputs["attention_mask"].bool().to(output.device)] if output.ndim == 3 else output
+
+        def patched(probes: Sequence[Tokens]) -> Tensor:
+            undo.append(apply())
+            return plain(probes)
+
+        if self.agrees(name, patched, plain):
+            return True
+        for step in undo:
+            step()
+        return False
+
+    @torch.no_grad()
+    def agrees(self, name: str, fast: Forward, plain: Forward, half_tolerance: float = HALF_TOLERANCE) -> bool:
+        """Whether a fast path gives what the plain one does on a few short inputs. If not, it says so."""
+        probes = self.tokenizer.encode([[Piece(text, UNLIMITED)] for text in PROBES])
+        device = self.device
+        if self.runtime.shards_weights:  # until FSDP has split them, the weights are in the host's memory
+            self.device = torch.device("cpu")
+        expected = plain(probes).float()
+        try:
+            distance = float((fast(probes).float() - expected).norm())
+        except (RuntimeError, ValueError, TypeError, AttributeError, IndexError):
+            distance = np.inf
+        self.device = device
+        tolerance = FLOAT32_TOLERANCE if self.runtime.dtype == torch.float32 else half_tolerance
+        if not (same := distance <= tolerance * float(expected.norm())):
+            say(f"{self.checkpoint.config.model}: {name} would change this model's output, so it is left out")
+        return same
+
+    def class_logits(self, sequences: Sequence[Tokens]) -> Tensor:
+        """Of a sequence classifier: [sequences, labels]."""
+        return self.run(sequences, lambda output, *_: output.logits)
 
     def pretrained_weights(self) -> list[Tensor]:
         """The checkpoint's weights and their adapters, as against a head that starts at random."""

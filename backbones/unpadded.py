@@ -4,6 +4,8 @@ Only attention needs to know where sequences end. The stream is laid out in buck
 length, so that attention can view each bucket as an ordinary batch.
 """
 
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,8 +17,6 @@ from torch import Tensor
 from rankstack.backbones.batching import by_length
 
 ATTENTION = "rankstack_unpadded"
-# In these, positions enter through the embeddings alone, and attention goes through transformers' interface.
-MODELS = {"bert", "camembert", "electra", "roberta", "xlm-roberta"}
 PADDING_A_BUCKET = {"cpu": 48, "cuda": 2048}  # about what one more call to attention costs
 
 
@@ -45,8 +45,8 @@ class Layout:
         return list(rows.split([mask.numel() if whole else len(mask) for mask in self.masks]))
 
 
-def unpad(model: Any, first_tokens_only: bool) -> None:
-    """From outside, the model still takes and gives right-padded batches.
+def unpad(model: Any, first_tokens_only: bool) -> Callable[[], None]:
+    """From outside, the model still takes and gives right-padded batches. Returns a function that undoes it.
 
     A classifier reads only each sequence's first token, so most of its last layer can skip the others.
     """
@@ -54,13 +54,17 @@ def unpad(model: Any, first_tokens_only: bool) -> None:
 
     AttentionInterface.register(ATTENTION, _attend)
     AttentionMaskInterface.register(ATTENTION, lambda attention_mask, **_: attention_mask)
+    undo, encoder = ExitStack(), model.base_model.encoder
+    undo.callback(model.set_attn_implementation, model.config._attn_implementation)
     model.set_attn_implementation(ATTENTION)
-    encoder = model.base_model.encoder
-    encoder.register_forward_pre_hook(_flatten, with_kwargs=True)
-    encoder.register_forward_hook(_as_batch if first_tokens_only else _unflatten, with_kwargs=True)
+    restore_shape = _as_batch if first_tokens_only else _unflatten
+    undo.enter_context(encoder.register_forward_pre_hook(_flatten, with_kwargs=True))
+    undo.enter_context(encoder.register_forward_hook(restore_shape, with_kwargs=True))
     if first_tokens_only:
         last = encoder.layer[-1].attention
         last.forward = partial(_attend_from_first_tokens, last)
+        undo.callback(delattr, last, "forward")
+    return undo.close
 
 
 def _flatten(_: object, args: tuple[Tensor], kwargs: dict[str, Any]) -> tuple[tuple[Tensor], dict[str, Any]]:

@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from rankstack.backbones.adapters import average_checkpoints
+from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.config import BackboneConfig
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokens
@@ -128,6 +129,9 @@ class HeadConfig(Settings):
     def vectors_read(self) -> list[str]:
         return []
 
+    def check_checkpoint(self, checkpoint: Checkpoint, trained: bool) -> None:
+        """Refuse, without loading weights, a model that the head can't use. If not `trained`, it scores as it is."""
+
 
 class TextHeadConfig(HeadConfig):
     backbone: BackboneConfig
@@ -184,11 +188,11 @@ class Head(Trainable[Batch], Generic[SettingsT]):
 
 
 class Retriever(Head[SettingsT]):
-    """Ranks a whole pool by the cosine of vectors."""
+    """Ranks a whole pool by the dot product of vectors."""
 
     @abstractmethod
     def embed(self, data: RankingSet, side: Side) -> Tensor:
-        """A unit vector for each row of one side."""
+        """A vector for each row of one side: a unit vector, to rank by the cosine."""
 
     @abstractmethod
     def temperature(self) -> Tensor: ...

@@ -49,6 +49,11 @@ class ContextConfig(TextHeadConfig):
     position: Annotated[Literal["regression", "pointer"], Affects.OUTPUT] = "regression"
     """Which head places a query in an ordered pool. All outputs are passed on either way."""
 
+    def check_checkpoint(self, checkpoint: Checkpoint, trained: bool) -> None:
+        checkpoint.check_body()
+        if checkpoint.is_causal or Tokenizer(checkpoint).pretrained.sep_token_id is None:
+            raise UserError(f"a context stage needs a BERT-like encoder, which '{self.backbone.model}' is not.")
+
 
 @dataclass(frozen=True)
 class Pass:
@@ -77,12 +82,10 @@ class Context(Reranker[ContextConfig]):
         super().__init__(config, setup)
         checkpoint = Checkpoint(config.backbone, setup.start)
         self.tokenizer = Tokenizer(checkpoint)
-        if checkpoint.is_causal or self.tokenizer.pretrained.sep_token_id is None:
-            raise UserError(f"a context stage needs a BERT-like encoder, which '{config.backbone.model}' is not.")
         self.backbone = SpanEncoder(checkpoint, self.tokenizer, "AutoModel", setup.runtime, setup.trainable)
         embedding_width = self.backbone.model.get_input_embeddings().embedding_dim
         self.layers: Layers = self.own_layers(
-            Layers(checkpoint.architecture.hidden_size, embedding_width, config.bins), setup
+            Layers(checkpoint.text_architecture.hidden_size, embedding_width, config.bins), setup
         )
         self.query_template, self.item_template = Template(config.query, "query"), Template(config.item, "item")
         room = (self.tokenizer.limit - 1) // FEWEST_TOKENS_A_TEXT

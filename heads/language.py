@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rankstack.backbones.batching import pad
 from rankstack.backbones.checkpoint import Checkpoint
-from rankstack.backbones.decoder import Decoder
+from rankstack.backbones.decoder import Decoder, language_model_class
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
 from rankstack.backbones.transformer import Transformer
@@ -106,7 +106,7 @@ class Reasoner(TokenPredictor):
     def __init__(self, checkpoint: Checkpoint, answer_tokens: int, runtime: Runtime) -> None:
         super().__init__()
         self.tokenizer, self.answer_tokens = Tokenizer(checkpoint), answer_tokens
-        self.backbone = Decoder(checkpoint, self.tokenizer, "AutoModelForCausalLM", runtime, trainable=True)
+        self.backbone = Decoder(checkpoint, self.tokenizer, language_model_class(checkpoint), runtime, trainable=True)
 
     def examples(self, batch: Texts) -> list[tuple[Array, Array]]:
         examples = []
@@ -117,4 +117,8 @@ class Reasoner(TokenPredictor):
         return examples
 
     def logits(self, inputs: dict[str, Tensor], wanted: Tensor) -> Tensor:
-        return self.backbone.project(self.backbone.model.base_model(**inputs).last_hidden_state[wanted])
+        model = self.backbone.model
+        if self.backbone.projects:
+            return self.backbone.project(model.base_model(**inputs).last_hidden_state[wanted])
+        logits: Tensor = model(**inputs).logits
+        return logits[wanted]

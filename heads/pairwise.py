@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from rankstack.backbones.checkpoint import Checkpoint
-from rankstack.backbones.decoder import load_engine
-from rankstack.backbones.packing import can_pack, distinct_prefixes
+from rankstack.backbones.cross_encoder import CrossEncoder, is_cross_encoder
+from rankstack.backbones.decoder import Decoder, load_engine
+from rankstack.backbones.packing import distinct_prefixes
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
-from rankstack.backbones.transformer import Transformer
 from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
 from rankstack.core.shard import Shard
@@ -21,35 +21,65 @@ from rankstack.heads.prompted import PromptedConfig, PromptedReranker, by_slate
 
 
 class PairwiseConfig(PromptedConfig):
-    readout: Literal["answers", "scalar"] = "answers"
-    """For a causal model: the first answer's logit minus the second's, or a new linear head."""
-    answers: tuple[str, str] = ("Yes", "No")
+    readout: Literal["auto", "answers", "scalar"] = "auto"
+    """For a causal model. `answers` asks the `question`, and takes the first answer's logit minus the second's.
+    `scalar` asks it, and trains a new linear head. `auto` is a trained reranker's own way, or else `answers`."""
+    answers: tuple[str, str] | None = None
+    """If not set, a trained reranker's own, or else `Yes` and `No`."""
     question: str = "Is this candidate right? Answer Yes or No.\nCandidate: "
     """Between the query and the item. All that comes before the item is computed once a query."""
+    prompt: str | None = None
+    """Replaces a trained reranker's own default prompt. Such a model reads no `instruction` or `question`."""
+    token_types: bool | None = None
+    """Whether an encoder is told which tokens are the item's. If not set, as its tokenizer says."""
+
+    def cross_encoder(self, checkpoint: Checkpoint, tokenizer: Tokenizer) -> CrossEncoder | None:
+        """None for a language model that has to be asked the question."""
+        if checkpoint.is_causal and not (self.readout == "auto" and is_cross_encoder(checkpoint, tokenizer)):
+            return None
+        if self.token_types is not None:
+            tokenizer.marks_segments = self.token_types
+        return CrossEncoder(checkpoint, tokenizer, self.prompt, self.answers)
+
+    def answer_ids(self, tokenizer: Tokenizer) -> list[int]:
+        return [] if self.readout == "scalar" else tokenizer.single_tokens(self.answers or ("Yes", "No"))
+
+    def check_checkpoint(self, checkpoint: Checkpoint, trained: bool) -> None:
+        tokenizer = Tokenizer(checkpoint)
+        if (cross_encoder := self.cross_encoder(checkpoint, tokenizer)) is None:
+            self.answer_ids(tokenizer)
+            tokenizer.chat([])
+        elif not trained:
+            cross_encoder.check_trained()
 
 
 class Pairwise(PromptedReranker[PairwiseConfig]):
     Config = PairwiseConfig
+    version = 2
 
     def __init__(self, config: PairwiseConfig, setup: Setup) -> None:
         super().__init__(config, setup)
         checkpoint = Checkpoint(config.backbone, setup.start)
-        self.tokenizer, self.architecture = Tokenizer(checkpoint), checkpoint.architecture
-        self.causal = checkpoint.is_causal
+        self.tokenizer, self.causal = Tokenizer(checkpoint), checkpoint.is_causal
         self.backbone: Any
         self.scalar = None
-        if not self.causal:
-            self.backbone = _cross_encoder(checkpoint, self.tokenizer, setup)
-        elif config.readout == "answers":
-            self.answer_ids = self.tokenizer.single_tokens(config.answers)
-            self.backbone = load_engine(checkpoint, self.tokenizer, "tokens", setup.runtime, setup.trainable)
-        else:
-            head = nn.Linear(self.architecture.hidden_size, 1, bias=False)
+        cross_encoder = config.cross_encoder(checkpoint, self.tokenizer)
+        if cross_encoder is not None:
+            if not setup.trainable:
+                cross_encoder.check_trained()
+            cross_encoder.load(setup.runtime, setup.trainable)
+            self.backbone = cross_encoder.backbone
+        elif config.readout == "scalar":
+            head = nn.Linear(checkpoint.text_architecture.hidden_size, 1, bias=False)
             nn.init.zeros_(head.weight)  # a language model's states are large, so any noise here is loud
             self.scalar = self.own_layers(head, setup)
             if not setup.trainable and not self.scalar.weight.any():
                 raise UserError("readout=scalar has a new head, so the stage has to train.")
             self.backbone = load_engine(checkpoint, self.tokenizer, "states", setup.runtime, setup.trainable)
+        else:
+            self.answer_ids = config.answer_ids(self.tokenizer)
+            self.backbone = load_engine(checkpoint, self.tokenizer, "tokens", setup.runtime, setup.trainable)
+        self.cross_encoder = cross_encoder
 
     def default_negatives(self, data: RankingSet) -> int:
         return 23 if self.causal else 7
@@ -59,19 +89,20 @@ class Pairwise(PromptedReranker[PairwiseConfig]):
 
     def sequences(self, data: RankingSet, slates: Sequence[Slate], training: bool) -> list[list[Tokens]]:
         pairs = [(query, item) for query, items in self.drafts(data, slates, training) for item in items]
-        if not self.causal:
-            return by_slate(self.tokenizer.encode(*zip(*pairs, strict=True)), slates)
+        if self.cross_encoder:
+            return by_slate(self.cross_encoder.tokenise(*zip(*pairs, strict=True)), slates)
         opening, question = Piece(f"{self.config.instruction}\n\n"), Piece(f"\n\n{self.config.question}")
         return by_slate(self.tokenizer.chat([[opening, *query, question, *item] for query, item in pairs]), slates)
 
     def cost(self, sequences: list[Tokens]) -> int:
-        ids = [each.ids for each in sequences]
-        return distinct_prefixes(ids) if can_pack(self.architecture, max(map(len, ids))) else super().cost(sequences)
+        if isinstance(self.backbone, Decoder) and self.backbone.packs(sequences):
+            return distinct_prefixes([each.ids for each in sequences])
+        return super().cost(sequences)
 
     def logits(self, sequences: Sequence[list[Tokens]], slates: Sequence[Slate]) -> Sequence[Tensor]:
         flat = [each for slate in sequences for each in slate]
-        if not self.causal:
-            scores = self.backbone.run(flat, lambda output, *_: output.logits[:, 0])
+        if self.cross_encoder:
+            scores = self.cross_encoder(flat)
         elif self.scalar is not None:
             scores = self.scalar(self.backbone.final_states(flat).to(self.device))[:, 0]
         else:
@@ -85,20 +116,7 @@ class Pairwise(PromptedReranker[PairwiseConfig]):
 
     def save(self, folder: Path) -> None:
         super().save(folder)
+        if self.cross_encoder:
+            self.cross_encoder.save_settings(folder)
         if self.scalar is not None:
             self.save_layers(self.scalar, folder)
-
-
-def _cross_encoder(checkpoint: Checkpoint, tokenizer: Tokenizer, setup: Setup) -> Transformer:
-    if checkpoint.config.engine == "vllm":
-        raise UserError("backbone.engine=vllm serves causal models only.")
-    checkpoint.architecture.num_labels = 1
-    model = Transformer(checkpoint, tokenizer, "AutoModelForSequenceClassification", setup.runtime, setup.trainable)
-    if model.untrained and not setup.trainable:
-        raise UserError(f"'{checkpoint.config.model}' is not a cross-encoder yet, so the stage has to train.")
-    # In half precision, logits of close candidates would tie.
-    *_, classifier = (each for each in model.modules() if isinstance(each, nn.Linear) and each.out_features == 1)
-    classifier.register_forward_hook(
-        lambda layer, inputs, _: (inputs[0].float() * layer.weight.float()).sum(-1, True) + layer.bias
-    )
-    return model

@@ -12,7 +12,7 @@ from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from rankstack.backbones.checkpoint import Checkpoint
-from rankstack.backbones.embedder import Embedder, Pooling
+from rankstack.backbones.embedder import Embedder, Pooling, Similarity
 from rankstack.backbones.tokenizer import Tokens
 from rankstack.core.arrays import Array
 from rankstack.core.data import RankingSet, Side
@@ -36,7 +36,13 @@ TEXTS_AT_ONCE = 8_192  # bounds the memory of token ids, and of the holes that p
 class TwoTowerConfig(TextHeadConfig):
     pooling: Pooling = "auto"
     """`auto` is the checkpoint's own; failing that, the last token of a causal model or the mean."""
-    temperature: PositiveFloat = 0.05
+    similarity: Similarity = "auto"
+    """`auto` is the checkpoint's own; failing that, the cosine."""
+    append_eos: bool | None = None
+    """End each text in the end token, for a causal model's last-token pooling. If not set, it does so unless the
+    checkpoint is an embedder that was trained without."""
+    temperature: PositiveFloat | None = None
+    """If not set, 0.05 for unit vectors, and 1 for others."""
     learn_temperature: bool = False
     in_batch_negatives: bool = True
     """Every item in the batch is a negative for each query of its pool, across all processes."""
@@ -44,18 +50,25 @@ class TwoTowerConfig(TextHeadConfig):
     """Hold one micro-batch's activations at a time. Any batch size then fits, for one more forward pass. A step
     of over four times `runtime.batch_tokens` does so anyway."""
 
+    def embedder(self, checkpoint: Checkpoint) -> Embedder:
+        return Embedder(checkpoint, self.pooling, self.similarity, self.append_eos)
+
+    def check_checkpoint(self, checkpoint: Checkpoint, trained: bool) -> None:
+        self.embedder(checkpoint)
+
 
 class TwoTower(Retriever[TwoTowerConfig]):
     Config = TwoTowerConfig
+    version = 2
 
     def __init__(self, config: TwoTowerConfig, setup: Setup) -> None:
         super().__init__(config, setup)
-        self.embedder = Embedder(
-            Checkpoint(config.backbone, setup.start), config.pooling, setup.runtime, setup.trainable
-        )
+        self.embedder = config.embedder(Checkpoint(config.backbone, setup.start))
+        self.embedder.load(setup.runtime, setup.trainable)
         self.embedder.backbone.cache_gradients = config.cache_gradients
         self.templates = {"query": Template(config.query, "query"), "item": Template(config.item, "item")}
-        layers = nn.ParameterDict({"log_temperature": nn.Parameter(torch.tensor(math.log(config.temperature)))})
+        temperature = config.temperature or (0.05 if self.embedder.has_unit_vectors else 1.0)
+        layers = nn.ParameterDict({"log_temperature": nn.Parameter(torch.tensor(math.log(temperature)))})
         self.layers = (
             self.own_layers(layers, setup) if config.learn_temperature else layers.requires_grad_(False).to(self.device)
         )
@@ -96,8 +109,8 @@ class TwoTower(Retriever[TwoTowerConfig]):
             vectors = self._vectors(query_texts + item_texts, process)
             rows = self.tensor(np.r_[query_copies, len(query_texts) + item_copies], torch.long)
             query_vectors, item_vectors = vectors.index_select(0, rows).split([len(queries), len(items)])
-            cosines = query_vectors @ item_vectors.T
-            logits = (cosines / self.temperature()).masked_fill(~self.tensor(allowed, torch.bool), -torch.inf)
+            similarities = query_vectors @ item_vectors.T
+            logits = (similarities / self.temperature()).masked_fill(~self.tensor(allowed, torch.bool), -torch.inf)
             return cross_entropy(logits, self.tensor(targets)) / len(slates)
 
         return [loss]

@@ -10,6 +10,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 import torch
 from pydantic import create_model
 
+from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.data import Side
 from rankstack.core.errors import UserError
@@ -102,6 +103,16 @@ class NeuralStage(Stage[NeuralT]):
 
     def templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
         return self.config.templates()
+
+    def check_environment(self) -> None:
+        super().check_environment()
+        if self.backbone:
+            start = Path(self.init_from) if self.init_from else None
+            is_folder = start is not None and any(start.glob("*config.json"))
+            checkpoint = Checkpoint(self.backbone, start if is_folder else None)
+            checkpoint.check()
+            starts_from_a_stage = start is not None and not is_folder
+            self.config.check_checkpoint(checkpoint, trained=self.config.train is not None or starts_from_a_stage)
 
     def fingerprint(self) -> object:
         stops_on_metric = self.config.train and self.config.train.patience

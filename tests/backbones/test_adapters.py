@@ -59,7 +59,7 @@ def test_heads_are_averaged_too(tiny, planted, tmp_path):
     ("kind", "quantize", "readout"),
     [
         ("deberta-v2", None, "answers"),
-        ("bert", None, "answers"),
+        ("bert", None, "auto"),
         ("qwen2", None, "scalar"),
         ("qwen2", "nf4", "answers"),
     ],

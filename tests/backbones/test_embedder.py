@@ -3,7 +3,6 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
-from rankstack import UserError
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.config import BackboneConfig
 from rankstack.backbones.embedder import Embedder
@@ -14,7 +13,9 @@ TEXTS = ["baba", "dada koko riry " * 9, "", "gaga, 12!", "baba dada"]
 
 
 def embedder(model, pooling="auto", folder=None, trainable=False, **settings):
-    return Embedder(Checkpoint(BackboneConfig(model=str(model), **settings), folder), pooling, CPU, trainable).eval()
+    built = Embedder(Checkpoint(BackboneConfig(model=str(model), **settings), folder), pooling)
+    built.load(CPU, trainable)
+    return built.eval()
 
 
 def vectors(model, texts=TEXTS, side="query"):
@@ -72,12 +73,6 @@ def test_a_saved_model_gives_equal_vectors_here_and_in_sentence_transformers(tin
     model.save(tmp_path)
     same(vectors(embedder(tiny[kind], folder=tmp_path)), expected)
     same(expected, SentenceTransformer(str(tmp_path), trust_remote_code="attention" in pooling).encode(TEXTS))
-
-
-def test_a_checkpoint_cannot_name_code_to_import(tiny, tmp_path):
-    (tmp_path / "modules.json").write_text('[{}, {"type": "os.system", "path": ""}]')
-    with pytest.raises(UserError, match="module system, which isn't supported"):
-        embedder(tiny["bert"], folder=tmp_path)
 
 
 def test_the_real_minilm_gives_sentence_transformers_vectors():

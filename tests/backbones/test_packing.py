@@ -7,7 +7,8 @@ from transformers import AutoModelForCausalLM
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.config import BackboneConfig
 from rankstack.backbones.decoder import Sampling, load_engine
-from rankstack.backbones.packing import EXACT_MODELS, can_pack, pack, tree_mask
+from rankstack.backbones.families import FAMILIES
+from rankstack.backbones.packing import pack, tree_mask
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
 from tests.support.building import CPU
 from tests.support.tiny import save_tiny
@@ -42,9 +43,14 @@ def test_siblings_share_their_common_prefix():
 @pytest.mark.parametrize(
     ("kind", "changes", "packs"),
     [
-        *((kind, {}, True) for kind in sorted(EXACT_MODELS)),
+        *((kind, {}, True) for kind, family in FAMILIES.items() if family.packs),
         ("mistral", {"sliding_window": 4}, False),
         ("gpt_neox", {}, False),
+        ("gemma3_text", {"use_bidirectional_attention": True}, False),
+        ("qwen3", {"is_causal": False}, False),
+        ("gemma2", {"final_logit_softcapping": 0.5}, True),
+        ("granite", {"logits_scaling": 8.0}, False),
+        ("cohere", {"logit_scale": 0.25}, False),
     ],
 )
 def test_logits_equal_one_sequence_at_a_time(kind, changes, packs, eager, tmp_path):
@@ -52,7 +58,7 @@ def test_logits_equal_one_sequence_at_a_time(kind, changes, packs, eager, tmp_pa
     ours, plain = engine(model), AutoModelForCausalLM.from_pretrained(model)
     if eager:
         ours.model.set_attn_implementation("eager")
-    assert can_pack(ours.checkpoint.architecture, 33) == packs
+    assert ours.packs(list(map(Tokens, SEQUENCES))) == packs
     with torch.no_grad():
         expected = torch.stack([plain(torch.tensor([ids])).logits[0, -1, [7, 3]] for ids in SEQUENCES])
         torch.testing.assert_close(ours.token_logits(list(map(Tokens, SEQUENCES)), [7, 3]), expected, atol=1e-5, rtol=0)

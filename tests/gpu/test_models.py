@@ -8,11 +8,9 @@ import numpy as np
 import pytest
 import torch
 
-from rankstack.backbones import decoder
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.memory import CUDA_OVERHEAD, Shape, place, training_bytes
 from rankstack.backbones.runtime import GIB, Runtime
-from rankstack.heads import pairwise
 from rankstack.stages.shortlist import slates_of
 from rankstack.trainers.loop import Course, Trainer
 from rankstack.trainers.schedule import Schedule
@@ -129,8 +127,7 @@ def test_packed_equals_plain(backbones, shard, tmp_path, monkeypatch, precision)
             f"\n{path}, {precision}: scores {tokens[0] / scoring:,.0f} and trains {tokens[1] / training:,.0f} tokens/s"
         )
         found[path] = scored, stepped
-        for module in (decoder, pairwise):
-            monkeypatch.setattr(module, "can_pack", lambda *_: False)
+        monkeypatch.setattr(head.backbone, "packs", lambda _: False)
     assert_close_scores(found["packed"][0], found["plain"][0])
     assert_close_step(found["packed"][1], found["plain"][1])
 

@@ -62,7 +62,10 @@ def _word_pieces():
         decoders.WordPiece(),
     )
     special = {f"{name}_token": f"[{name.upper()}]" for name in ("cls", "pad", "sep", "unk", "mask")}
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, model_max_length=512, **special)
+    inputs = ["input_ids", "token_type_ids", "attention_mask"]
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, model_max_length=512, model_input_names=inputs, **special
+    )
 
 
 def _byte_pairs():

@@ -1,0 +1,35 @@
+"""The one table of what each model architecture needs, and of which fast paths are meant for it.
+
+An architecture that isn't listed runs as transformers runs it. A listed one still has each fast path checked.
+"""
+
+from typing import Any, NamedTuple
+
+
+class Family(NamedTuple):
+    packs: bool = False
+    """It takes positions from `position_ids` and honours a 4D mask. ALiBi and recurrent models do neither."""
+    unpads: bool = False
+    """Positions enter through the embeddings alone, and attention goes through transformers' interface."""
+    reserved_positions: int = 0
+    """Positions are counted from the padding id, so this many of `max_position_embeddings` are never used."""
+    body: str = "AutoModel"
+    """The transformers class that gives its token states."""
+
+
+FAMILIES = {
+    **dict.fromkeys(("bert", "electra"), Family(unpads=True)),
+    **dict.fromkeys(("camembert", "roberta", "xlm-roberta"), Family(unpads=True, reserved_positions=2)),
+    **dict.fromkeys(("data2vec-text", "longformer", "mpnet", "xlm-roberta-xl"), Family(reserved_positions=2)),
+    **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "llama", "mistral", "phi3"), Family(packs=True)),
+    **dict.fromkeys(("qwen2", "qwen3", "smollm3"), Family(packs=True)),
+    "t5": Family(body="T5EncoderModel"),
+    "mt5": Family(body="MT5EncoderModel"),
+    "umt5": Family(body="UMT5EncoderModel"),
+    "longt5": Family(body="LongT5EncoderModel"),
+    **dict.fromkeys(("bart", "mbart"), Family()),  # the only other encoder-decoders that need no decoder input
+}
+
+
+def family_of(architecture: Any) -> Family:
+    return FAMILIES.get(architecture.model_type, Family())
