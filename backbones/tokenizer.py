@@ -46,10 +46,8 @@ class Tokenizer:
         if self._asked and self._positions and self._asked > self._positions:
             name = checkpoint.config.model
             raise UserError(f"backbone.max_tokens is {self._asked}, but '{name}' reads {self._positions}.")
-        trained_on = self._positions or getattr(checkpoint.text_architecture, "max_position_embeddings", None)
-        limits = [
-            each for each in (self.pretrained.model_max_length, trained_on) if 0 < (each or 0) < LARGEST_REAL_LIMIT
-        ]
+        trained_on = self._positions or getattr(checkpoint.text_architecture, "max_position_embeddings", 0)
+        limits = [each for each in (self.pretrained.model_max_length, trained_on) if 0 < each < LARGEST_REAL_LIMIT]
         self.limit: int = self._asked or min(limits, default=DEFAULT_LIMIT)
 
         self._backend = _for_plain_text(self.pretrained)
