@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rankstack import display
-from rankstack.backbones.writer import JOURNAL
+from rankstack.backbones.journal import JOURNAL
 from rankstack.cache import KEY, Cache
 from rankstack.core.errors import UserError
 from rankstack.core.settings import Duration, Settings, parse

@@ -1,20 +1,24 @@
 """Text from any OpenAI-compatible server, through the official client."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from dataclasses import replace
-from typing import Annotated, Any
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator
 
-from rankstack.backbones.decoder import Reply, Sampling
+from rankstack.backbones.decoder import Reply
 from rankstack.core.errors import UserError
 from rankstack.core.settings import Affects, Settings
 
 KEY_VARIABLE = "OPENAI_API_KEY"
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
+REJECTIONS = (400, 403, 413, 422)  # statuses that may concern one prompt alone
+# The block may be cut off, or have been opened by the server's chat template.
+THINKING = re.compile(r"\s*<think>.*?(</think>|\Z)|((?!<think>).)*?</think>", re.DOTALL)
 
 
 class ApiConfig(Settings):
@@ -23,6 +27,10 @@ class ApiConfig(Settings):
     """Such as `https://api.openai.com/v1`. A saved run never supplies it: whoever predicts has to."""
     key_variable: Annotated[str, Affects.NOTHING] = KEY_VARIABLE
     """The name of the environment variable that holds the key. The key itself is never a setting."""
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    """For a reasoning model; the server's own default if not set. Reasoning counts against `max_new_tokens`."""
+    skip_unanswered: Annotated[bool, Affects.OUTPUT] = False
+    """Go on with no text for prompts that the server refuses or leaves empty, as long as it answers others."""
     concurrency: Annotated[PositiveInt, Field(le=256), Affects.NOTHING] = 8
     retries: Annotated[NonNegativeInt, Affects.NOTHING] = 6
     timeout: Annotated[PositiveFloat, Affects.NOTHING] = 300
@@ -43,6 +51,12 @@ class ApiConfig(Settings):
             raise ValueError("expected the name of an environment variable in capitals, not the key itself.")
         return name
 
+    @property
+    def server(self) -> str:
+        """One name for the spellings of an address."""
+        parts = urlsplit(self.base_url or "")
+        return parts.netloc.lower() + parts.path.rstrip("/")
+
     def key(self) -> str:
         if not self.base_url:
             raise UserError("say which server to call, with api.base_url.")
@@ -52,62 +66,111 @@ class ApiConfig(Settings):
         return key or "no-key"
 
 
+@dataclass(frozen=True)
+class Request:
+    prompt: str
+    seed: int
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a prompt got no text."""
+
+    cause: str
+    refused: bool = False
+    detail: str = ""  # in the server's words
+
+
 class Api:
-    def __init__(self, config: ApiConfig) -> None:
+    def __init__(self, config: ApiConfig, max_tokens: int, temperature: float | None) -> None:
         import openai
 
         self.config = config
         self.client = openai.OpenAI(
             api_key=config.key(), base_url=config.base_url, max_retries=config.retries, timeout=config.timeout
         )
+        options = {
+            "max_completion_tokens": max_tokens,
+            "temperature": temperature,
+            "reasoning_effort": config.reasoning_effort,
+        }
+        # The client would send None as null, which some servers reject.
+        self.options: dict[str, Any] = {name: value for name, value in options.items() if value is not None}
 
-    def write(
-        self, prompts: Mapping[str, tuple[str, int]], sampling: Sampling, keep: Callable[[str, Reply], None]
-    ) -> str | None:
-        """Ask for each named prompt with its seed, and `keep` each reply as it comes.
-
-        A prompt that the server rejects, as too long or against its policy, gets no reply, and one such
-        rejection is returned. Any other lasting failure stops the job, so that a result with holes is never cached.
-        """
+    def write(self, requests: Mapping[str, Request], keep: Callable[[str, Reply], None]) -> dict[str, Failure]:
+        """`keep` each reply as it comes, and return why the others failed. A lasting fault of the server stops it."""
         import openai
 
-        def ask(name: str) -> openai.BadRequestError | None:
-            prompt, seed = prompts[name]
-            try:
-                keep(name, self._reply(prompt, replace(sampling, seed=seed)))
-            except openai.BadRequestError as rejection:
-                return rejection
-            return None
+        answered, failures = [], {}
+
+        def ask(name: str) -> None:
+            if isinstance(outcome := self._ask(requests[name]), Failure):
+                failures[name] = outcome
+            else:
+                keep(name, outcome)
+                answered.append(name)
 
         threads = ThreadPoolExecutor(self.config.concurrency)
         try:
-            rejections = [each.result() for each in as_completed([threads.submit(ask, name) for name in prompts])]
-            return next((self._describe(each) for each in rejections if each), None)
+            try:
+                for done in as_completed([threads.submit(ask, name) for name in requests]):
+                    done.result()
+            finally:
+                threads.shutdown(cancel_futures=True)  # requests under way are paid for, so they finish and are kept
         except openai.OpenAIError as error:
-            raise UserError(f"{self._describe(error)} Replies so far are saved; run again to go on.") from None
-        finally:
-            threads.shutdown(cancel_futures=True)  # requests under way are paid for, so they finish and are kept
+            raise UserError(
+                f"{self.config.base_url} failed with {len(requests) - len(answered):,} of {len(requests):,} prompts "
+                f"unanswered: {self._quote(error)}. Replies so far are saved; run again to go on."
+            ) from None
+        return failures
 
-    def _reply(self, prompt: str, sampling: Sampling) -> Reply:
+    def answers(self, request: Request) -> bool:
+        import openai
+
+        try:
+            return isinstance(self._ask(request), Reply)
+        except openai.OpenAIError:
+            return False
+
+    def _ask(self, request: Request) -> Reply | Failure:
         import openai
 
         # The client retries rate limits, server errors and broken connections, but not a malformed body.
         for _ in range(self.config.retries + 1):
             try:
-                response: Any = self.client.chat.completions.create(
+                response = self.client.chat.completions.create(
                     model=self.config.model,
-                    messages=[{"role": "user", "content": prompt}],
-                    max_completion_tokens=sampling.max_tokens,
-                    temperature=sampling.temperature,
-                    seed=sampling.seed,
+                    messages=[{"role": "user", "content": request.prompt}],
+                    seed=request.seed,
+                    **self.options,
                 )
-                choice = response.choices[0]
-                return Reply((choice.message.content or "").strip(), complete=choice.finish_reason == "stop")
+                return self._read(response.choices[0])
+            except openai.APIStatusError as error:
+                if error.status_code not in REJECTIONS:
+                    raise
+                return Failure("rejected", refused=True, detail=self._quote(error))
             except (ValueError, AttributeError, IndexError, TypeError):
                 continue
         raise openai.OpenAIError("its replies are not chat completions")
 
-    def _describe(self, error: Exception) -> str:
+    def _read(self, choice: Any) -> Reply | Failure:
+        if choice.finish_reason == "content_filter":
+            return Failure("stopped by its content filter", refused=True)
+        if choice.message.refusal:
+            return Failure("refused by the model", refused=True, detail=self._quote(choice.message.refusal))
+        if choice.finish_reason in ("error", "abort"):  # from OpenRouter and vLLM
+            return Failure("broken off by the server")
+        if text := without_thinking(choice.message.content or ""):
+            return Reply(text, complete=choice.finish_reason == "stop")
+        if choice.finish_reason == "length":
+            return Failure("spent on reasoning", detail="raise max_new_tokens, or lower api.reasoning_effort")
+        return Failure("empty")
+
+    def _quote(self, said: object) -> str:
         # Servers quote a wrong key back.
-        said = str(error).replace(self.client.api_key, "[key]")[:300]
-        return f"{self.config.base_url} failed: {said.rstrip('.')}."
+        return str(said).replace(self.client.api_key, "[key]")[:300].rstrip(".")
+
+
+def without_thinking(text: str) -> str:
+    thinking = THINKING.match(text)
+    return text[thinking.end() if thinking else 0 :].strip()

@@ -30,6 +30,8 @@ CATALOGUE, TUNED = "catalogue.json", "tuned"
 
 
 class ReasonConfig(WriterConfig, StageConfig):
+    drops_refused = False
+
     side: Side = "query"
     prompt: str
     """A template. It can read only its own side's fields, so it never sees a label."""
@@ -70,6 +72,9 @@ class Reason(Stage[ReasonConfig]):
     @property
     def can_skip(self) -> bool:
         return self.config.side == "query"
+
+    def fingerprint(self) -> object:
+        return self.config.author()
 
     def checkpoint(self, folder: Path) -> Checkpoint | None:
         return super().checkpoint(folder / TUNED)

@@ -1,12 +1,16 @@
+import sqlite3
 from collections import Counter
+from contextlib import closing
 
 import pytest
 
 from rankstack import UserError
 from rankstack.backbones.decoder import Decoder, Reply
 from rankstack.backbones.writer import Writer, WriterConfig
+from rankstack.core.files import digest
 from rankstack.core.settings import parse
 from rankstack.core.templates import Piece
+from rankstack.stages.reason import ReasonConfig
 from tests.support.building import CPU
 from tests.support.server import completion, failure, serving
 
@@ -36,7 +40,7 @@ def test_passing_faults_are_retried(fault, tmp_path):
 
 def test_cut_off_and_rejected_replies_are_marked(tmp_path):
     replies = {"a": completion("half", "length"), "b": failure(400, "too long"), "c": completion("whole")}
-    with serving(lambda prompt, _: replies[prompt]) as server:
+    with serving(lambda prompt, _: replies.get(prompt, failure(400))) as server:
         assert write(server, "abc", tmp_path) == [Reply("half", False), Reply("", False), Reply("whole", True)]
         with pytest.raises(UserError, match="too long"):
             write(server, "b", tmp_path)
@@ -44,13 +48,103 @@ def test_cut_off_and_rejected_replies_are_marked(tmp_path):
 
 @pytest.mark.parametrize("fault", [failure(500), (200, "<html>")])
 def test_an_interrupted_job_never_pays_twice(fault, tmp_path):
-    with serving(lambda prompt, _: fault if prompt == "c" else completion(prompt)) as server:
-        with pytest.raises(UserError, match="run again to go on"):
+    replies = {"c": fault}
+    with serving(lambda prompt, _: replies.get(prompt) or completion(prompt)) as server:
+        with pytest.raises(UserError, match=r"1 of 3 prompts unanswered.*run again to go on"):
             write(server, "abc", tmp_path, concurrency=1)
         assert server.prompts == list("abccc")
-    with serving(lambda prompt, _: completion(prompt)) as server:
+        replies.clear()
+        server.prompts.clear()
         assert [reply.text for reply in write(server, "abcc", tmp_path)] == list("abcc")
         assert server.prompts == ["c"]
+
+
+def write_field(server, prompts, cache, temperature=0.0, **api):
+    api = {"model": "m", "base_url": server.url, "concurrency": 1} | api
+    config = ReasonConfig(kind="reason", prompt="", api=api, temperature=temperature)
+    return [reply.text for reply in Writer(config, CPU, cache).write([[Piece(text)] for text in prompts], "test")]
+
+
+UNANSWERED = [
+    (failure(400, "too long"), "rejected .*too long"),
+    (failure(413, "too large"), "rejected .*too large"),
+    (completion(None, refusal="I won't"), "refused by the model .*I won't"),
+    (completion("It began", "content_filter"), "stopped by its content filter"),
+    (completion("It began", "error"), "broken off"),
+    (completion(None), "empty"),
+    (completion(" \n"), "empty"),
+    (completion("<think>hm</think>\n"), "empty"),
+    (completion("", "length"), "spent on reasoning .*max_new_tokens"),
+    (completion("<think>hm, so", "length"), "spent on reasoning"),
+]
+
+
+@pytest.mark.parametrize(("fault", "cause"), UNANSWERED)
+def test_a_prompt_with_no_answer_stops_the_job_and_alone_is_asked_again(fault, cause, tmp_path):
+    replies = {"b": fault, "d": fault}
+    with serving(lambda prompt, _: replies.get(prompt) or completion(prompt.upper())) as server:
+        with pytest.raises(UserError, match=f"2 of 4 prompts unanswered: 2 {cause}"):
+            write_field(server, "abcd", tmp_path)
+        assert write_field(server, "abcd", tmp_path, skip_unanswered=True) == ["A", "", "C", ""]
+        assert write_field(server, "b", tmp_path, skip_unanswered=True) == [""]
+        replies.clear()
+        server.prompts.clear()
+        assert write_field(server, "abcd", tmp_path) == list("ABCD")
+        assert server.prompts == ["b", "d"]
+
+
+@pytest.mark.parametrize("writing", [write, write_field])
+def test_spent_credit_stops_even_a_job_that_may_skip_prompts(writing, tmp_path):
+    api = {"concurrency": 1, "skip_unanswered": writing is write_field}
+    with (
+        serving(
+            lambda prompt, _: failure(400, "no credit") if len(server.prompts) > 2 else completion(prompt)
+        ) as server,
+        pytest.raises(UserError, match=r"3 of 5 .*no credit.*fails other prompts too"),
+    ):
+        writing(server, "abcde", tmp_path, **api)
+
+
+def test_a_stage_that_drops_refusals_still_stops_at_an_empty_reply(tmp_path):
+    with serving(lambda prompt, _: completion(prompt.strip("b"))) as server, pytest.raises(UserError, match="1 empty"):
+        write(server, "ab", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("said", "kept"),
+    [
+        ("\n<think>one\ntwo</think>\n\nSo.", "So."),
+        ("opened by the template</think>So.", "So."),
+        ("Write <think>this</think> first.", "Write <think>this</think> first."),
+    ],
+)
+def test_leading_thoughts_are_no_part_of_a_reply(said, kept, tmp_path):
+    with serving(lambda *_: completion(said)) as server:
+        assert write_field(server, "a", tmp_path) == [kept]
+
+
+def test_a_reasoning_model_gets_its_effort_and_no_temperature(tmp_path):
+    with serving(lambda prompt, _: completion(prompt)) as server:
+        write_field(server, "a", tmp_path)
+        for effort in ("low", "high", "low"):
+            write_field(server, "a", tmp_path, temperature=None, reasoning_effort=effort)
+    sent = [{key: each[key] for key in each.keys() & {"temperature", "reasoning_effort"}} for each in server.requests]
+    assert sent == [{"temperature": 0}, {"reasoning_effort": "low"}, {"reasoning_effort": "high"}]
+    with pytest.raises(UserError, match="A backbone needs a number"):
+        parse(WriterConfig, {"backbone": {"model": "m"}, "temperature": None})
+
+
+def test_replies_saved_without_their_server_go_to_one_server_and_empty_ones_to_none(tmp_path):
+    author, saved = digest("m", None, 256, 0.0), {"a": "<think>hm</think>paid", "b": "", "c": "paid"}
+    with closing(sqlite3.connect(tmp_path / "replies.sqlite", isolation_level=None)) as journal:
+        journal.execute("CREATE TABLE replies (name TEXT PRIMARY KEY, text TEXT, complete INTEGER)")
+        for prompt, text in saved.items():
+            journal.execute("INSERT INTO replies VALUES (?, ?, 1)", [digest(author, [Piece(prompt)], 0), text])
+    with serving(lambda *_: completion("one")) as one, serving(lambda *_: completion("two")) as two:
+        assert write_field(one, "ab", tmp_path) == ["paid", "one"]
+        assert write_field(two, "abc", tmp_path) == ["two"] * 3
+        assert write_field(one, "abc", tmp_path, base_url=f"{one.url}/") == ["paid", "one", "paid"]
+        assert one.prompts == ["b"]
 
 
 def test_the_key_is_sent_and_never_shown(tmp_path, monkeypatch):

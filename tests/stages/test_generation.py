@@ -96,6 +96,32 @@ def test_a_written_field_reaches_later_stages_and_a_saved_run_calls_no_server_un
     assert again.path.read_text() == result.submission.read_text()
 
 
+@pytest.mark.parametrize(("side", "prompt"), [("query", "{answer:1}"), ("item", "{misconception}")])
+def test_two_servers_with_one_model_name_share_no_text(run, side, prompt):
+    def right(prompt, _):
+        return completion(dict(zip(CUES + NAMES, NAMES + CUES, strict=True))[prompt])
+
+    words = {"words": {"kind": "lexical", side: "{guess}"}}
+    with serving(right) as good, serving(lambda *_: completion("no idea")) as poor:
+        metrics = [run(reasoning(each, side=side, prompt=prompt) | words).metric for each in (good, poor, good)]
+    assert metrics[0] == metrics[2] == 1 > metrics[1]
+    assert sorted(good.prompts) == sorted(poor.prompts)
+
+
+def test_a_field_with_holes_is_made_only_on_request_and_served_to_no_other_run(run, planted):
+    refused, skip = {f"Why {CUES[0]}"}, "stages.guess.api.skip_unanswered=true"
+    with serving(lambda prompt, _: failure(400) if prompt in refused else completion("sisy")) as server:
+        stages = reasoning(server) | {"words": {"kind": "lexical", "query": "{guess}"}}
+        run(stages, skip, "split.holdout=false")
+        with pytest.raises(rankstack.UserError, match=r"stages\.guess: .* 1 rejected"):
+            run(stages, "split.holdout=false")
+        refused.clear()
+        server.prompts.clear()
+        folder = run(stages, "split.holdout=false").folder
+        assert server.prompts == [f"Why {CUES[0]}"]
+        rankstack.predict(folder, skip, f"stages.guess.api.base_url={server.url}", data=planted["eedi"])
+
+
 def test_a_catalogues_texts_are_saved_with_the_run(run, planted):
     with serving(lambda prompt, _: completion(CUES[NAMES.index(prompt)])) as server:
         result = run(

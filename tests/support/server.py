@@ -9,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from tests.support.planted import CUES, NAMES
 
 
-def completion(text, finish="stop"):
-    choice = {"index": 0, "finish_reason": finish, "message": {"role": "assistant", "content": text}}
+def completion(text, finish="stop", **message):
+    choice = {"index": 0, "finish_reason": finish, "message": {"role": "assistant", "content": text, **message}}
     return 200, json.dumps({"id": "1", "object": "chat.completion", "created": 0, "model": "m", "choices": [choice]})
 
 
@@ -40,6 +40,7 @@ def serving(script):
         def do_POST(self):
             request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             server.prompts.append(prompt := request["messages"][0]["content"])
+            server.requests.append(request)
             server.keys.add(self.headers["Authorization"])
             status, body = script(prompt, request["seed"])
             self.send_response(status or 200)
@@ -54,6 +55,7 @@ def serving(script):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.prompts, server.keys, server.url = [], set(), f"http://127.0.0.1:{server.server_port}/v1"
+        server.requests = []
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server
