@@ -1,14 +1,15 @@
 """Typed settings, each marked with how far a change to it reaches."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 import pandas as pd
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from rankstack.core.errors import UserError, unknown
+from rankstack.core.synonyms import SYNONYMS, Synonym
 
 
 def _seconds(value: object) -> object:
@@ -72,7 +73,7 @@ def _explain(schema: type[Settings], problem: Mapping[str, Any], prefix: str) ->
     key = (prefix + ".".join(path)).rstrip(".")
     match problem["type"]:
         case "extra_forbidden":
-            return UserError(f"{key}: {unknown('setting', path[-1], _schema_at(schema, path[:-1]).model_fields)}")
+            return UserError(f"{key}: {_unknown_setting(schema, path, prefix)}")
         case "missing":
             return UserError(f"{key} is required.")
         case "value_error":
@@ -80,6 +81,26 @@ def _explain(schema: type[Settings], problem: Mapping[str, Any], prefix: str) ->
         case "model_type" | "dict_type":
             return UserError(f"{key}: expected a mapping of settings, not {problem['input']!r}.")
     return UserError(f"{key}: {problem['msg'].removeprefix('Input ')}, not {problem['input']!r}.")
+
+
+def _unknown_setting(schema: type[Settings], path: list[str], prefix: str) -> UserError:
+    """It may be another library's name for a setting, or the right name in the wrong section."""
+    *section, name = path
+    synonym = SYNONYMS.get(name, Synonym([name], ""))
+    meant = [key for wanted in synonym.keys for key in _keys(schema) if f".{key}".endswith(f".{wanted}")]
+    if not meant:
+        return unknown("setting", name, _schema_at(schema, section).model_fields)
+    nearest = max(meant, key=lambda key: sum(map(str.__eq__, key.split("."), section)))
+    return UserError(f"unknown setting '{name}'. {synonym.suggestion(prefix + nearest)}")
+
+
+def _keys(schema: type[Settings], outer: tuple[type[Settings], ...] = ()) -> Iterator[str]:
+    """Every dotted key, a section's own before those of its subsections."""
+    yield from schema.model_fields
+    for name, field in schema.model_fields.items():
+        nested = nested_schema(field.annotation)
+        if nested and nested not in outer and get_origin(field.annotation) not in (dict, list):
+            yield from (f"{name}.{key}" for key in _keys(nested, (*outer, schema)))
 
 
 def _schema_at(schema: type[Settings], path: list[str]) -> type[Settings]:
