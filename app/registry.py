@@ -1,16 +1,14 @@
 """Finds tasks and stage kinds by name: the bundled ones, and outside plugins by their entry points."""
 
-import inspect
 from collections.abc import Collection
 from functools import cache
 from importlib.metadata import EntryPoint, entry_points
-from pathlib import Path
 from typing import Any
 
 from rankstack.core.errors import unknown
-from rankstack.core.files import content_digest
 from rankstack.core.task import Task
 from rankstack.heads.base import Head
+from rankstack.plugin_code import code_digest
 from rankstack.stages.base import Stage
 from rankstack.stages.neural import stage_for
 
@@ -33,11 +31,18 @@ def task_class(name: str) -> type[Task[Any]]:
 
 
 @cache
+def task_version(name: str) -> str | None:
+    """For cache keys: a task's code also reaches models, as when its metric stops their training."""
+    point = names("tasks")[name]
+    return None if point.module.startswith("rankstack.") else code_digest(point)
+
+
+@cache
 def stage_class(kind: str) -> type[Stage[Any]]:
     if kind not in (kinds := names("heads") | names("stages")):
         raise unknown("stage kind", kind, kinds)
     found = kinds[kind].load()
     stage: type[Stage[Any]] = stage_for(found) if issubclass(found, Head) else found
-    if not found.__module__.startswith("rankstack."):  # an outsider can't be relied on to raise its version
-        stage.version = content_digest(Path(inspect.getfile(found)))
+    if not found.__module__.startswith("rankstack."):
+        stage.version = code_digest(kinds[kind])
     return stage
