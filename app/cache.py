@@ -14,12 +14,14 @@ from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
+from rankstack.core.checksums import checksums, is_well_formed
 from rankstack.core.errors import UserError
-from rankstack.core.files import files_under, write_json
+from rankstack.core.files import check_writable, files_under, write_json
 from rankstack.core.progress import say
 from rankstack.meter import Gauge, peak
 
 RECORD = ".entry.json"
+COSTS = ("seconds", "loading_seconds", "peak_bytes")
 KEY = re.compile(r"[0-9a-f]{24}")
 
 Builder = Callable[[Path, Path], float | None]
@@ -45,6 +47,7 @@ class Cache:
         self.entries, self.unfinished, self.locks = root / "entries", root / "unfinished", root / "locks"
         self.gauge = gauge
         self.uses: dict[str, Use] = {}
+        self._records: dict[str, dict[str, Any]] = {}  # of the entries found whole, so that each is hashed once
 
     @classmethod
     @contextmanager
@@ -60,12 +63,22 @@ class Cache:
         if key not in self.uses:
             with self._lock(key, stage):
                 found = self._record(key)
-                record = found or self._build(key, build)
+                if not found and (self.entries / key).exists():
+                    say(f"{stage}: its cache entry fails its checksums, so it is built again")
+                record = self._records[key] = found or self._build(key, build)
                 with suppress(PermissionError):  # it may be a colleague's
                     (self.entries / key).touch()  # pruning goes by the last use
-            costs = {name: record[name] for name in ("seconds", "loading_seconds", "peak_bytes")}
+            costs = {name: record[name] for name in COSTS}
             self.uses[key] = Use(stage, purpose, **costs, computed=not found)
         return self.entries / key
+
+    def checksums(self, entry: Path) -> dict[str, str]:
+        """Of the files in a folder that `get` has given."""
+        return dict(self._records[entry.name]["checksums"])
+
+    def check_writable(self) -> None:
+        for folder in (self.entries, self.unfinished, self.locks):
+            check_writable(folder, "cache")
 
     def seconds(self) -> dict[str, float]:
         """By stage."""
@@ -111,15 +124,18 @@ class Cache:
 
     def _record(self, key: str) -> dict[str, Any] | None:
         folder = self.entries / key
-        try:
-            record: dict[str, Any] = json.loads((folder / RECORD).read_bytes())
-        except (FileNotFoundError, ValueError):
-            return None
-        return record if record["sizes"] == _sizes(folder) else None
+        if key not in self._records:
+            with suppress(FileNotFoundError, ValueError):
+                record = json.loads((folder / RECORD).read_bytes())
+                if record.keys() >= {*COSTS, "checksums"} and record["checksums"] == checksums(files_under(folder)):
+                    self._records[key] = record
+        return self._records.get(key)
 
     def _build(self, key: str, build: Builder) -> dict[str, Any]:
         work = self.unfinished / key
         result = work / "result"
+        if not all(map(is_well_formed, files_under(result).values())):  # what a power cut left
+            shutil.rmtree(result)
         result.mkdir(parents=True, exist_ok=True)
         known, started = set(self.uses), time.perf_counter()
         with peak(self.gauge) as readings:
@@ -129,7 +145,7 @@ class Cache:
             "seconds": time.perf_counter() - started - nested,
             "loading_seconds": loading or 0,
             "peak_bytes": max(readings),
-            "sizes": _sizes(result),
+            "checksums": checksums(files_under(result)),
         }
         write_json(result / RECORD, record)
         self.entries.mkdir(exist_ok=True)
@@ -137,7 +153,3 @@ class Cache:
         result.rename(self.entries / key)
         shutil.rmtree(work)
         return record
-
-
-def _sizes(folder: Path) -> dict[str, int]:
-    return {name: path.stat().st_size for name, path in files_under(folder).items()}

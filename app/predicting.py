@@ -1,6 +1,5 @@
 """`predict`: write a submission for new data with a saved run."""
 
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,13 +13,14 @@ from rankstack import display, external, layering
 from rankstack.cache import Cache
 from rankstack.child import OutOfTimeError
 from rankstack.core.errors import UserError
-from rankstack.core.files import StrPath, is_within
+from rankstack.core.files import StrPath, check_writable
 from rankstack.core.progress import say
 from rankstack.core.settings import Duration, Settings, parse
-from rankstack.core.task import Task
+from rankstack.inputs import first_among, inputs_of, listing
 from rankstack.pacing import PacedScoring
 from rankstack.parts import TEST, Part, read_test
-from rankstack.saved_run import SavedRun
+from rankstack.recipe import Recipe
+from rankstack.saved_run import SavedRun, belongs_to_a_run
 from rankstack.scoring import Scoring
 from rankstack.submission import write_submission
 
@@ -62,7 +62,7 @@ def predict(
     config = parse(PredictConfig, {key: values.pop(key) for key in PredictConfig.model_fields if key in values})
     graph = saved.open(values)
     task, source = graph.recipe.plugin, graph.recipe.data_path
-    path = _output(output or graph.recipe.output, source, task, rehearsing=bool(config.rehearse))
+    path = _output(output or graph.recipe.output, saved, graph.recipe, rehearsing=bool(config.rehearse))
     if config.rehearse:
         rows = external.with_item_text(task.read_train(source), saved.item_text()).without_labels()
         test = Part.of(TEST, rows.select(rows.sample(config.rehearse)))
@@ -122,17 +122,29 @@ def _rescored(scoring: Scoring, name: str, test: Part) -> int:
     return sum(table["query"][table["rescored"]].nunique() for table in pairs)
 
 
-def _output(named: str | Path | None, source: Path, task: Task[Any], rehearsing: bool) -> Path:
+def _output(named: str | Path | None, saved: SavedRun, recipe: Recipe, rehearsing: bool) -> Path:
     """The file to write, checked now and not after hours of scoring."""
+    task, source = recipe.plugin, recipe.data_path
     path = Path(named or (f"rehearsal-{task.submission_name}" if rehearsing else task.submission_name)).expanduser()
     task.check_output(source, path.name)
     if path.exists() and not path.is_file():
         raise UserError(f"{path} is a folder or a device. Name the file to write.")
     if path.exists():
-        if path.samefile(source) or (is_within(path, source) and path.name != task.submission_name):
+        if belongs_to_a_run(path):
+            raise UserError(f"{path} is part of a saved run, which predict never overwrites. Name another file.")
+        if _is_input(path, saved, recipe):
             raise UserError(f"{path} is part of the input, which is never overwritten. Name another file.")
         if not named:
             raise UserError(f"{path} exists. To replace it, name it with -o.")
-    path.parent.mkdir(parents=True, exist_ok=True)
-    tempfile.TemporaryFile(dir=path.parent).close()
+    check_writable(path.parent, "output")
     return path
+
+
+def _is_input(path: Path, saved: SavedRun, recipe: Recipe) -> bool:
+    """Of this prediction, or of the run's training."""
+    name, source = recipe.plugin.submission_name, recipe.data_path
+    places = [source, *listing(source, name), *inputs_of(recipe.values(), name), *saved.inputs(name)]
+    if recipe.plugin.sample:
+        places.append(recipe.plugin.sample)
+    is_recipe = path.resolve().suffix in (".yaml", ".yml")  # a run doesn't record its recipe's parents or profile
+    return is_recipe or bool(first_among([path], places, name))

@@ -1,6 +1,7 @@
 """Writes a finished run's submission, figures, models and scores into its folder."""
 
 import shutil
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,17 +12,23 @@ import yaml
 from rankstack import layering
 from rankstack.core.data import SIDES
 from rankstack.core.files import write_json
+from rankstack.core.spreadsheets import write_csv
 from rankstack.figures import run_figures
 from rankstack.fitting import Fitting
 from rankstack.parts import TEST, Part
-from rankstack.saved_run import CATALOGUE, METRICS, writing_run
+from rankstack.saved_run import CATALOGUE, EXACT_FOLDS, FOLDS, METRICS, writing_run
 from rankstack.stages.base import ROWS
 from rankstack.submission import id_columns, write_submission
 from rankstack.validation import Validation
 
 
 def record(
-    fitting: Fitting, test: Part | None, validations: dict[str, Validation], submitted: str, folder: Path
+    fitting: Fitting,
+    test: Part | None,
+    validations: dict[str, Validation],
+    submitted: str,
+    folder: Path,
+    inputs: Sequence[Path],
 ) -> dict[str, Any]:
     """Returns what it wrote to metrics.json."""
     graph, recipe = fitting.graph, fitting.graph.recipe
@@ -34,6 +41,13 @@ def record(
         "numbers": {side: list(fitting.data.folds[0].data.numbers(side)) for side in SIDES},
         "backbones": {name: each.fingerprint() for name in models if (each := graph.stages[name].backbone)},
         "models": {name: len(folders) for name, folders in models.items()},
+        "inputs": list(map(str, inputs)),
+        "checksums": {
+            f"models/{name}/{number}/{file}": checksum
+            for name, folders in models.items()
+            for number, source in enumerate(folders)
+            for file, checksum in fitting.cache.checksums(source).items()
+        },
     }
     with writing_run(folder, manifest) as staging:
         write_json(staging / METRICS, metrics)
@@ -58,8 +72,10 @@ def record(
 
 def _write_data(fitting: Fitting, folder: Path) -> None:
     """The catalogue, and what the run added to the task's data: folds, item text and generated rows."""
-    folds = [part.data.queries[["id"]].assign(fold=part.fold) for part in fitting.data.folds]
-    pd.concat(folds).rename(columns={"id": "query_id"}).to_csv(folder / "folds.csv", index=False)
+    parts = [part.data.queries[["id"]].assign(fold=part.fold) for part in fitting.data.folds]
+    folds = pd.concat(parts, ignore_index=True).rename(columns={"id": "query_id"})
+    write_csv(folds, folder / FOLDS)
+    _write_table(folds, folder / EXACT_FOLDS)
     if (data := fitting.data.folds[0].data).shared:
         _write_table(data.items[["id", *data.fields("item")]].reset_index(drop=True), folder / CATALOGUE)
     for field, texts in fitting.data.item_text.items():

@@ -6,9 +6,11 @@ from typing import Any
 
 from rankstack import display, layering
 from rankstack.cache import Cache
+from rankstack.core.files import check_writable
 from rankstack.core.progress import say
 from rankstack.fitting import Fitting
 from rankstack.graph import Graph
+from rankstack.inputs import inputs_of
 from rankstack.meter import first_card_bytes, resident_bytes
 from rankstack.parts import TrainingData
 from rankstack.readiness import pin_models
@@ -56,18 +58,23 @@ class Run:
 def run(recipe: str | Path, *overrides: str, **settings: Any) -> Run:
     """Train `recipe`, a bundled name or a YAML file, under `key=value` overrides and keyword settings."""
     loaded = Recipe.load(recipe, overrides, settings)
-    return run_recipe(loaded, loaded.output or layering.default_output(recipe))
+    return run_recipe(loaded, loaded.output or layering.default_output(recipe), layering.locate(recipe))
 
 
-def run_recipe(recipe: Recipe, folder: Path) -> Run:
+def run_recipe(recipe: Recipe, folder: Path, source: Path) -> Run:
+    """`source` is the file that the recipe came from."""
     graph = Graph(recipe)
     check_output(folder, recipe.plugin.submission_name)
+    Cache(recipe.cache).check_writable()
+    if recipe.runtime.trackers:
+        check_writable(recipe.runtime.log_dir, "runtime.log_dir")
     recipe.runtime.check_machine()
     data = TrainingData(graph)
     test = data.read_test()
     graph, problems = pin_models(graph)
     if problems:
         raise problems[0]
+    inputs = [source.absolute(), *inputs_of(graph.recipe.values(), recipe.plugin.submission_name)]
 
     gauge = first_card_bytes if recipe.runtime.device_type == "cuda" else resident_bytes
     fitting, validations = Fitting(graph, data, Cache(recipe.cache, gauge)), {}
@@ -77,7 +84,7 @@ def run_recipe(recipe: Recipe, folder: Path) -> Run:
             say(f"{name}: validation {recipe.plugin.metric} {validations[name].metric:.4f}")
             if test and name in graph.predictors:
                 fitting.scoring.folder(name, test)
-        metrics = record(fitting, test, validations, _choose(graph, validations), folder)
+        metrics = record(fitting, test, validations, _choose(graph, validations), folder, inputs)
     return Run(folder, folder / recipe.plugin.submission_name if test else None, metrics)
 
 

@@ -12,32 +12,40 @@ from filelock import FileLock
 from rankstack import layering
 from rankstack.backbones.api import KEY_VARIABLE
 from rankstack.backbones.config import BackboneConfig
+from rankstack.core.checksums import checksums, is_well_formed
 from rankstack.core.errors import UserError
-from rankstack.core.files import StrPath, files_under, is_within, read_json, write_json
+from rankstack.core.files import StrPath, check_writable, files_under, is_within, read_json, write_json
 from rankstack.core.settings import Affects
 from rankstack.graph import Graph
+from rankstack.inputs import inputs_of
 from rankstack.migrations import FORMAT, migrate
 from rankstack.recipe import Recipe, about
 from rankstack.scoring import Fitted
 
 MANIFEST = "run.json"
 CATALOGUE, METRICS = "catalogue.parquet", "metrics.json"
-CONTENTS = ("config.yaml", METRICS, "folds.csv", CATALOGUE, "generated", "item_text", "models", "scores", "validation")
+FOLDS, EXACT_FOLDS = "folds.csv", "folds.parquet"
+FILES = ("config.yaml", METRICS, FOLDS, EXACT_FOLDS, CATALOGUE)
+FOLDERS = ("generated", "item_text", "models", "scores", "validation")
 TRAVELLING = ("device", "precision", "batch_tokens", "quantize_to_fit")  # the rest of a runtime describes one machine
 NEEDED_TO_PREDICT = ("models/", "item_text/", "base/")
 
 
 def check_output(folder: Path, *more_contents: str) -> None:
-    """Refuse, before any training, a folder where the run would overwrite somebody else's files."""
+    """Refuse, before any training, a folder that can't be written, or whose other files would be overwritten."""
     if folder.exists() and not folder.is_dir():
         raise UserError(f"output: {folder} is a file. Name a folder.")
-    ours = {name.split("/")[0] for name in _own_files(folder)}
-    _refuse_strangers(folder, [name for name in (*CONTENTS, *more_contents) if name not in ours])
+    check_writable(folder, "output")
+    ours = {name.split("/")[0] for name in own_files(folder)}
+    _refuse_strangers(folder, [name for name in (*FILES, *FOLDERS, *more_contents) if name not in ours])
 
 
 @contextmanager
 def writing_run(folder: Path, manifest: Mapping[str, Any]) -> Iterator[Path]:
-    """Yield an empty folder whose files then replace those that rankstack wrote in `folder`, and no others."""
+    """Yield an empty folder whose files then replace those that rankstack wrote in `folder`, and no others.
+
+    The manifest may hold the `checksums` of files that are copied as they are. The others are computed.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     with FileLock(folder / ".rankstack.lock"):
         staging = folder / ".rankstack.staging"
@@ -45,8 +53,10 @@ def writing_run(folder: Path, manifest: Mapping[str, Any]) -> Iterator[Path]:
         staging.mkdir()
         try:
             yield staging
-            old, new = _own_files(folder), files_under(staging)
+            old, new = own_files(folder), files_under(staging)
             _refuse_strangers(folder, [name for name in new if name not in old])
+            known = manifest.get("checksums", {})
+            sums = known | checksums({name: path for name, path in new.items() if name not in known})
             # Until the last line the run reads as unfinished, and a crash leaves every file accounted for.
             write_json(folder / MANIFEST, {"format": FORMAT, "files": sorted({*old, *new})})
             for name in old:
@@ -57,12 +67,22 @@ def writing_run(folder: Path, manifest: Mapping[str, Any]) -> Iterator[Path]:
             for name, path in new.items():
                 (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 path.replace(folder / name)
-            write_json(folder / MANIFEST, {"format": FORMAT, **manifest, "files": sorted(new)})
+            write_json(folder / MANIFEST, {"format": FORMAT, **manifest, "files": sorted(new), "checksums": sums})
         finally:
             shutil.rmtree(staging)
 
 
-def _own_files(folder: Path) -> list[str]:
+def belongs_to_a_run(path: Path) -> bool:
+    """Whether any run or bundle lists this file."""
+    path = path.resolve()
+    for folder in path.parents:
+        with suppress(UserError):  # another program's run.json
+            if (names := own_files(folder)) and path.relative_to(folder).as_posix() in (MANIFEST, *names):
+                return True
+    return False
+
+
+def own_files(folder: Path) -> list[str]:
     if not (folder / MANIFEST).exists():
         return []
     # Only names that are really below the folder, whatever the manifest says.
@@ -99,6 +119,7 @@ class SavedRun:
         for name in self.manifest.get("files", ()):
             if name.startswith(NEEDED_TO_PREDICT) and not (self.folder / name).is_file():
                 raise UserError(f"{folder} has lost {name}. Copy the whole folder, or run the recipe again.")
+        self._verified: set[str] = set()
 
     @property
     def is_bundle(self) -> bool:
@@ -109,6 +130,9 @@ class SavedRun:
         graph = Graph(self.recipe(overrides))
         for name in graph.predictors:
             self.models(name)
+            self.verify(f"models/{name}")
+            if base := self.manifest.get("bundled", {}).get(name):
+                self.verify(base)
             with about(f"stages.{name}"):
                 if backbone := graph.stages[name].backbone:
                     backbone.check_extras()
@@ -139,6 +163,27 @@ class SavedRun:
         names = [f"models/{stage}/{number}" for number in range(self.manifest["models"][stage])]
         return [Fitted(name, (self.folder / name).absolute) for name in names]
 
+    def verify(self, place: str) -> Path:
+        """The path of one of its files or folders, once that is found to be as it was saved."""
+        listed = [name for name in self.manifest.get("files", ()) if f"{name}/".startswith(f"{place}/")]
+        files = {name: self.folder / name for name in listed if name not in self._verified}
+        advice = "Copy the whole folder, or run the recipe again."
+        if lost := [name for name, path in files.items() if not path.is_file()]:
+            raise UserError(f"{self.folder} has lost {lost[0]}. {advice}")
+        if saved := self.manifest.get("checksums"):
+            damaged = [name for name, found in checksums(files).items() if found != saved.get(name)]
+        else:  # format 1 has none
+            damaged = [name for name, path in files.items() if not is_well_formed(path)]
+        if damaged:
+            raise UserError(f"{files[damaged[0]]} is damaged, or was changed after it was saved. {advice}")
+        self._verified.update(files)
+        return self.folder / place
+
+    def inputs(self, submission_name: str) -> list[Path]:
+        """Its own files, and those that it was made from."""
+        recorded = self.manifest.get("inputs") or inputs_of(self.manifest["recipe"], submission_name)
+        return [*(self.folder / name for name in (MANIFEST, *self.manifest["files"])), *map(Path, recorded)]
+
     def inside(self, name: str) -> Path:
         """What the manifest names, which in a stranger's run could be anything on this machine."""
         if not is_within(path := self.folder / name, self.folder):
@@ -146,13 +191,15 @@ class SavedRun:
         return path.resolve()
 
     def metrics(self) -> dict[str, Any]:
-        return dict(read_json(self.folder / METRICS))
+        return dict(read_json(self.verify(METRICS)))
 
     def catalogue(self) -> pd.DataFrame | None:
-        return pd.read_parquet(self.folder / CATALOGUE) if (self.folder / CATALOGUE).is_file() else None
+        path = self.verify(CATALOGUE)
+        return pd.read_parquet(path) if path.is_file() else None
 
     def item_text(self) -> dict[str, pd.Series]:
-        return {path.stem: pd.read_parquet(path)["text"] for path in sorted(self.folder.glob("item_text/*.parquet"))}
+        files = sorted(self.verify("item_text").glob("*.parquet"))
+        return {path.stem: pd.read_parquet(path)["text"] for path in files}
 
     def _check_backbone(self, stage: str, backbone: BackboneConfig) -> None:
         """A model may have moved, but it must be the same. Between a folder and the hub, that can't be checked."""

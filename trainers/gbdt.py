@@ -11,6 +11,8 @@ from rankstack.core.arrays import Array, Runs
 from rankstack.core.errors import UserError
 from rankstack.core.settings import Settings, Share
 
+LIGHTGBM_LAST_LINE = "pandas_categorical:null"
+
 
 @dataclass(frozen=True)
 class Rows:
@@ -74,7 +76,11 @@ class LightGBM(Library):
     def load(self, path: Path) -> Any:
         import lightgbm
 
-        return lightgbm.Booster(model_file=path)
+        text = path.read_text(encoding="utf-8", errors="replace")
+        # LightGBM's parser trusts the file's own offsets, and crashes the process on one that was cut.
+        if "\0" in text or not text.rstrip().endswith(LIGHTGBM_LAST_LINE):
+            raise _damaged(path)
+        return lightgbm.Booster(model_str=text)
 
 
 class CatBoost(Library):
@@ -107,7 +113,14 @@ class CatBoost(Library):
     def load(self, path: Path) -> Any:
         import catboost
 
-        return catboost.CatBoost().load_model(str(path))
+        try:
+            return catboost.CatBoost().load_model(str(path))
+        except catboost.CatBoostError:
+            raise _damaged(path) from None
+
+
+def _damaged(path: Path) -> UserError:
+    return UserError(f"{path} is damaged. Copy the whole folder, or run the recipe again.")
 
 
 def _softmax_objective(rows: Rows, runs: Runs) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 import time
+import zipfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -52,8 +53,10 @@ class Trainer(Generic[BatchT]):
         self.seconds: list[float] = []  # of each step that this process has taken
         self.best: dict[str, torch.Tensor] = {}
         saved = {}
-        if self.checkpoint.exists():  # mapped, since every process reads it
+        if _is_whole(self.checkpoint):  # mapped, since every process reads it
             saved = torch.load(self.checkpoint, map_location="cpu", weights_only=True, mmap=True)
+        elif self.checkpoint.exists():
+            say(f"{course.title}: its checkpoint is damaged, so it starts again")
         model.load_state_dict(saved.get("weights", {}), strict=False)
 
         pretrained = {id(weight) for backbone in model.transformers() for weight in backbone.pretrained_weights()}
@@ -183,6 +186,15 @@ class Trainer(Generic[BatchT]):
             self.scaler.load_state_dict(saved["scaler"])
         self.history, self.best = saved["history"], saved["best"]
         say(f"{self.course.title}: resuming after step {len(self.history)}")
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    """torch writes a zip archive with a CRC for each tensor, but doesn't check them as it loads."""
+    try:
+        with zipfile.ZipFile(checkpoint) as archive:
+            return archive.testzip() is None
+    except (zipfile.BadZipFile, OSError, ValueError, EOFError, RuntimeError):
+        return False
 
 
 def _optimizer(weights: dict[str, nn.Parameter], rates: dict[str, float], decay: float) -> torch.optim.Optimizer:

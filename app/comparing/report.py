@@ -11,6 +11,8 @@ from rankstack.comparing import charts
 from rankstack.comparing.systems import System, costs
 from rankstack.core.files import read_json, read_text
 from rankstack.core.metrics import pooled
+from rankstack.core.spreadsheets import unescape
+from rankstack.saved_run import SavedRun
 from rankstack.stages.gbdt import IMPORTANCES
 from rankstack.stages.neural import HISTORY
 from rankstack.validation import SLICE
@@ -52,7 +54,7 @@ def _task(systems: list[System]) -> dict[str, Any]:
         "groups": systems[0].units["group"].nunique(),
         "charts": {
             "Quality against inference cost": charts.quality_and_cost(points, first["metric"]),
-            "Recall at k": charts.curves(recall, "k", "share of the answers in the top k", depths=True),
+            "Recall at k": charts.curves(recall, "k", "share of a query's answers in the top k", depths=True),
         },
         "slices": _slices(systems),
         "systems": [_system(each) | {"is_best": each is best} for each in systems],
@@ -76,21 +78,26 @@ def _slices(systems: list[System]) -> list[dict[str, Any]]:
 
 
 def _system(system: System) -> dict[str, Any]:
-    metrics, folder = system.metrics, system.runs[0].folder
+    metrics, run = system.metrics, system.runs[0]
     stage, values = metrics["submitted"], _stage_metrics(metrics)
     images = {}
     if len(values) > 1:
         labels = [_with_gain(name, values, metrics["stages"][name]["cascade"]) for name in values.index]
         images["Each stage, and its gain over the best that it reads"] = charts.bars(values, labels, metrics["metric"])
-    if losses := {path.parents[1].name: _loss(path) for path in sorted(folder.glob(f"models/*/0/{HISTORY}"))}:
+    if losses := {path.parents[1].name: _loss(path) for path in _of_first_models(run, HISTORY)}:
         images["Training loss"] = charts.curves(losses, "share of the training", "loss, smoothed")
-    for path in sorted(folder.glob(f"models/*/0/{IMPORTANCES}")):
-        top = pd.read_csv(path, index_col=0)["importance"].head(MOST_FEATURES)
+    for path in _of_first_models(run, IMPORTANCES):
+        top = pd.read_csv(path, index_col=0)["importance"].head(MOST_FEATURES).rename(unescape)
         images[f"What the trees of {path.parents[1].name} use"] = charts.bars(
             top, [f"{each:.0%}" for each in top], "share of the gain"
         )
-    worst = read_json(folder / "validation" / f"{stage}.worst.json")
+    worst = read_json(run.verify(f"validation/{stage}.worst.json"))
     return {"name": system.name, "value": pooled(system.units), "stage": stage, "charts": images, "worst": worst}
+
+
+def _of_first_models(run: SavedRun, name: str) -> list[Path]:
+    found = sorted(run.folder.glob(f"models/*/0/{name}"))
+    return [run.verify(path.relative_to(run.folder).as_posix()) for path in found]
 
 
 def _stage_metrics(metrics: dict[str, Any]) -> pd.Series:

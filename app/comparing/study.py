@@ -114,7 +114,7 @@ class Study:
             try:
                 Graph(Recipe.layered(cell.values, self.overriding))
                 with closing(Child()) as child:
-                    child.start(_run_cell, cell.values, self.overriding, folder)
+                    child.start(_run_cell, cell.values, self.overriding, folder, self.path)
                     child.result()
                 earlier = [System(*names, seeds) for names, seeds in runs.items() if names[0] == cell.task]
                 check_comparable([*earlier, System(cell.task, cell.system, [SavedRun(folder)])])
@@ -158,8 +158,8 @@ def _divided(values: Values) -> tuple[Values, Values]:
     return own, {key: value for key, value in values.items() if key not in own}
 
 
-def _run_cell(values: Values, overrides: Values, folder: Path) -> None:
-    run_recipe(Recipe.layered(values, overrides), folder)
+def _run_cell(values: Values, overrides: Values, folder: Path, source: Path) -> None:
+    run_recipe(Recipe.layered(values, overrides), folder, source)
 
 
 def _folder_name(name: str) -> str:

@@ -12,16 +12,17 @@ from rankstack.backbones.compression import Method
 from rankstack.backbones.config import QUANTISERS
 from rankstack.cache import Cache
 from rankstack.core.errors import UserError, require_extra
-from rankstack.core.files import StrPath, files_under
+from rankstack.core.files import StrPath, files_under, is_within
 from rankstack.core.progress import say
 from rankstack.core.settings import Settings, parse
 from rankstack.exporting import kaggle, wheels
 from rankstack.exporting.privacy import wipe_local_paths, without_local_paths
 from rankstack.exporting.sample import drift, measure, sample_of
 from rankstack.exporting.weights import BASE, Weights
+from rankstack.inputs import first_among, inputs_of
 from rankstack.parts import Part
-from rankstack.recipe import about
-from rankstack.saved_run import CATALOGUE, MANIFEST, METRICS, SavedRun, check_output, distrusted, writing_run
+from rankstack.recipe import Recipe, about
+from rankstack.saved_run import CATALOGUE, FOLDS, METRICS, SavedRun, check_output, distrusted, own_files, writing_run
 from rankstack.scoring import Scoring
 
 
@@ -64,7 +65,7 @@ def export(
     saved, folder = SavedRun(run), Path(bundle).expanduser()
     config = parse(ExportConfig, {"quantize": quantize, "cuda": cuda})
     graph = saved.open(layering.read_overrides(overrides, settings))
-    _check_target(saved, folder)
+    _check_target(saved, graph.recipe, folder)
     for name in graph.predictors:
         with about(f"stages.{name}"):
             graph.stages[name].check_offline()
@@ -100,16 +101,24 @@ def export(
     return Bundle(folder, sizes, drift(before, after) if before and after else {}, to_do)
 
 
-def _check_target(saved: SavedRun, folder: Path) -> None:
+def _check_target(saved: SavedRun, recipe: Recipe, folder: Path) -> None:
     if saved.is_bundle:
         raise UserError(f"{saved.folder} is a bundle already. Export the run that it was made from.")
     check_output(folder, BASE, wheels.FOLDER, kaggle.NOTEBOOK_FOLDER, kaggle.DATASET_METADATA)
-    if (folder / MANIFEST).is_file() and (folder / "folds.csv").is_file():
+    if FOLDS in (replaced := own_files(folder)):
         raise UserError(f"{folder} holds a run, which a bundle would replace. Name another folder.")
+    # An earlier bundle is replaced, unless the run has come to rely on it, as for a base model.
+    name = recipe.plugin.submission_name
+    inputs = [*saved.inputs(name), *inputs_of(recipe.values(), name)]
+    inside = [path for path in inputs if is_within(path, folder)]
+    if needed := first_among([folder / each for each in replaced], inside, name):
+        raise UserError(f"{needed} is part of the input, which is never overwritten. Name another folder.")
 
 
 def _copy_models(saved: SavedRun, stages: list[str], target: Path) -> None:
     wanted = (METRICS, CATALOGUE, "item_text/", *(f"models/{name}/" for name in stages))
+    for place in wanted:  # or the bundle would give a damaged file a fresh checksum
+        saved.verify(place.rstrip("/"))
     for name in files_under(saved.folder).keys() & saved.manifest["files"]:
         if name.startswith(wanted):
             (target / name).parent.mkdir(parents=True, exist_ok=True)

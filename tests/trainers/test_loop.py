@@ -46,6 +46,25 @@ def test_resuming_gives_the_undisturbed_model_and_repeats_no_step(tiny, run, mon
     )
 
 
+@pytest.mark.parametrize("damage", ["cut", "zeroed"])
+def test_a_damaged_checkpoint_is_not_resumed(tiny, run, monkeypatch, tmp_path, capsys, damage):
+    undisturbed, real_save = run(recall(tiny), "output=a", "cache=a_cache"), Trainer._save
+
+    def save_and_stop(self):
+        real_save(self)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Trainer, "_save", save_and_stop)
+    with pytest.raises(KeyboardInterrupt):
+        run(recall(tiny), "runtime.checkpoint_seconds=0")
+    checkpoint = next(tmp_path.glob("cache/unfinished/*/checkpoint.pt"))
+    content = checkpoint.read_bytes()
+    third = len(content) // 3
+    checkpoint.write_bytes(content[:third] + (b"" if damage == "cut" else bytes(third) + content[2 * third :]))
+    assert saved(run(recall(tiny)), "history.json") == saved(undisturbed, "history.json")
+    assert "its checkpoint is damaged" in capsys.readouterr().err
+
+
 def test_logging_the_metric_changes_no_weight(tiny, run, capsys):
     watched, unwatched = run(recall(tiny, evals=3), "output=a"), run(recall(tiny, evals=0), "output=b")
     assert capsys.readouterr().err.count(", MAP@25 ") == 3
