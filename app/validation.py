@@ -25,7 +25,7 @@ class Validation:
     units: pd.DataFrame  # a row for each unit of the metric: id, group, fold, value, weight, and slices
     other_metrics: list[str]  # more of its columns
     worst: list[dict[str, Any]]  # queries, with their text
-    ranks: pd.Series  # of each label
+    ranks: pd.Series  # of each label, by query
     losses: pd.Series  # of each label that the stage rescored: its cross-entropy among the rescored items
     depth: int | None  # how many candidates the stage ranks; None for all
 
@@ -33,14 +33,19 @@ class Validation:
     def metric(self) -> float:
         return pooled(self.units)
 
+    def recall(self, depth: int | None) -> float:
+        """The share of a query's labels that are ranked this high, or at all, averaged over the queries."""
+        found = self.ranks <= depth if depth else np.isfinite(self.ranks)
+        return float(found.groupby(level="query").mean().mean())
+
     def figures(self, unseen_share: float | None) -> dict[str, Any]:
         figures: dict[str, Any] = {
             "metric": self.metric,
             **({"also": {name: pooled(self.units, name) for name in self.other_metrics}} if self.other_metrics else {}),
             "loss": float(self.losses.mean()) if len(self.losses) else None,
             "depth": self.depth,
-            "recall": float((self.ranks <= self.depth if self.depth else np.isfinite(self.ranks)).mean()),
-            "recall_at": {str(depth): float((self.ranks <= depth).mean()) for depth in RECALL_DEPTHS},
+            "recall": self.recall(self.depth),
+            "recall_at": {str(depth): self.recall(depth) for depth in RECALL_DEPTHS},
         }
         if "seen" in self.units:
             sides = {"seen" if seen else "unseen": pooled(units) for seen, units in self.units.groupby("seen")}
@@ -60,7 +65,7 @@ def validate(fitting: Fitting, name: str) -> Validation:
             others = list(measured.columns.drop(["value", "weight"]))
             about = _about_queries(data, seen).join(task.slices(data).add_prefix(SLICE))
             units.append(measured.join(about).assign(fold=fold))
-            ranks.append(labels["rank"])
+            ranks.append(labels.set_index("query")["rank"])
             losses.append(_losses(data, scores))
             worst += _worst(task, data, scores, labels)
     depth = graph.stages[name].view(for_training=False).config.depth or default_depth(folds[0].data)

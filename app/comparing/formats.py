@@ -3,14 +3,16 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
 from rankstack import display
-from rankstack.comparing.statistics import CONFIDENCE
+from rankstack.comparing.statistics import CONFIDENCE, FEWEST_GROUPS
 from rankstack.comparing.systems import System
 from rankstack.core.errors import UserError
-from rankstack.core.files import replacing
+from rankstack.core.files import check_writable, replacing
+from rankstack.core.spreadsheets import write_csv
 
 # How rankstack's own files of each kind open. No other file is overwritten.
 OPENINGS = {
@@ -31,7 +33,7 @@ def readable(table: pd.DataFrame) -> list[dict[str, str]]:
                 "metric": row.metric,
                 "value": f"{row.value:.4f}" + (f" ± {row.seed_deviation:.4f}" if row.seeds > 1 else ""),
                 "difference": "baseline" if pd.isna(row.difference) else f"{star}{row.difference:+.4f}",
-                "interval": "" if pd.isna(row.low) else f"{row.low:+.4f} to {row.high:+.4f}",
+                "interval": _interval(row),
                 "training": display.duration(row.training_seconds),
                 "queries/s": f"{row.queries_per_second:,.{0 if row.queries_per_second >= 100 else 1}f}",
                 "parameters": f"{row.parameters / 1e6:,.1f} M" if row.parameters else "",
@@ -43,10 +45,15 @@ def readable(table: pd.DataFrame) -> list[dict[str, str]]:
 
 def notes(table: pd.DataFrame) -> list[str]:
     found = []
-    if count := table["difference"].notna().sum():
+    if count := table["low"].notna().sum():
         holding = f"The {count} intervals hold together" if count > 1 else "The interval holds"
         method = "by a paired bootstrap over fold groups"
         found.append(f"{holding} with {CONFIDENCE:.0%} confidence, {method}; * leaves out zero.")
+    for row in table[table["note"].notna()].drop_duplicates("task").itertuples():
+        found.append(
+            f"{row.task} has too few groups for an interval: by weight, those validated count as "
+            f"{row.effective_groups:g}, and it takes {FEWEST_GROUPS}. Validate on more folds or more data."
+        )
     if table["seeds"].max() > 1:
         found.append("± is the standard deviation over seeds.")
     return found
@@ -59,12 +66,15 @@ def check_output(path: Path) -> None:
         with path.open("rb") as file:
             if file.read(len(opening)) != opening:
                 raise UserError(f"{path} wasn't written by rankstack. Move it, or name another file.")
+    check_writable(path.parent, "output")
 
 
 def write(path: Path, table: pd.DataFrame, systems: Sequence[System], failures: Mapping[str, str]) -> None:
     match path.suffix.lower():
         case ".csv":
-            text = table.map(_not_a_formula).to_csv(index=False, lineterminator="\n")
+            with replacing(path) as temporary:
+                write_csv(table, temporary)
+            return
         case ".md":
             rows = readable(table)
             cells = [list(rows[0]), ["---"] * len(rows[0]), *(map(_not_markup, row.values()) for row in rows)]
@@ -77,8 +87,10 @@ def write(path: Path, table: pd.DataFrame, systems: Sequence[System], failures: 
         temporary.write_text(text, encoding="utf-8")
 
 
-def _not_a_formula(cell: object) -> object:
-    return f"'{cell}" if isinstance(cell, str) and re.match(r"\s*[=+\-@]|[\t\r]", cell) else cell
+def _interval(row: Any) -> str:
+    if pd.notna(row.note):
+        return str(row.note)
+    return "" if pd.isna(row.low) else f"{row.low:+.4f} to {row.high:+.4f}"
 
 
 def _not_markup(cell: str) -> str:

@@ -7,6 +7,13 @@ from rankstack.core.arrays import Array
 
 DRAWS = 2000
 CONFIDENCE = 0.95
+FEWEST_GROUPS = 5  # with fewer, the error is a guess, and Student's t can reach past the metric's own range
+
+
+def effective_groups(weights: Array, groups: Array) -> float:
+    """How many groups of equal weight these are worth, by Kish's formula."""
+    totals = pd.Series(weights).groupby(groups).sum()
+    return float(totals.sum() ** 2 / np.square(totals).sum())
 
 
 def interval(differences: Array, weights: Array, groups: Array, comparisons: int = 1) -> tuple[float, float]:
@@ -24,7 +31,7 @@ def interval(differences: Array, weights: Array, groups: Array, comparisons: int
     drawn = np.vstack(
         [sums[rng.integers(len(sums), size=(at_once, len(sums)))].sum(1) for _ in range(DRAWS // at_once)]
     )
-    worth = max(sums[:, 1].sum() ** 2 / np.square(sums[:, 1]).sum(), 2)
+    worth = max(effective_groups(weights, groups), 2)
     error = np.std(drawn[:, 0] / drawn[:, 1]) * np.sqrt(len(sums) / (len(sums) - 1))
     reach = error * t.ppf(1 - (1 - CONFIDENCE) / 2 / comparisons, worth - 1)
     mean = sums[:, 0].sum() / sums[:, 1].sum()

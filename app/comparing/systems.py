@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from rankstack.comparing.statistics import interval
+from rankstack.comparing.statistics import FEWEST_GROUPS, effective_groups, interval
 from rankstack.core.errors import UserError
 from rankstack.core.metrics import pooled
 from rankstack.saved_run import SavedRun
+
+TOO_FEW_GROUPS = "too few groups"
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,16 @@ class System:
     @cached_property
     def seeds(self) -> list[pd.DataFrame]:
         """Each run's validation units, by id."""
-        files = [run.folder / "validation" / f"{run.manifest['submitted']}.parquet" for run in self.runs]
+        files = [run.verify(f"validation/{run.manifest['submitted']}.parquet") for run in self.runs]
         return [pd.read_parquet(file).set_index("id").sort_index() for file in files]
 
     @cached_property
     def units(self) -> pd.DataFrame:
         return self.seeds[0].assign(value=np.mean([units["value"] for units in self.seeds], 0))
+
+    @property
+    def effective_groups(self) -> float:
+        return round(effective_groups(self.units["weight"].to_numpy(float), self.units["group"].to_numpy()), 2)
 
 
 def of_runs(folders: Sequence[Path]) -> list[System]:
@@ -70,21 +76,24 @@ def tabulate(systems: Sequence[System], baseline: str | None) -> pd.DataFrame:
     tasks: dict[str, list[System]] = {}
     for system in systems:
         tasks.setdefault(system.task, []).append(system)
+    comparisons = sum(len(rivals) - 1 for rivals in tasks.values() if rivals[0].effective_groups >= FEWEST_GROUPS)
     rows = []
     for rivals in tasks.values():
         check_comparable(rivals)
         named = [each for each in rivals if baseline in (each.name, each.name.split(" / ")[0])]
         base = min(named, key=lambda each: each.name != baseline, default=rivals[0])
-        rows += [_row(system, base, comparisons=len(systems) - len(tasks)) for system in rivals]
+        rows += [_row(system, base, comparisons) for system in rivals]
     return pd.DataFrame(rows)
 
 
 def _row(system: System, base: System, comparisons: int) -> dict[str, Any]:
     units, difference, bounds = system.units, np.nan, (np.nan, np.nan)
+    too_few = system is not base and base.effective_groups < FEWEST_GROUPS
     if system is not base:
         differences = (units["value"] - base.units["value"]).to_numpy()
         difference = float(np.average(differences, weights=units["weight"]))
-        bounds = interval(differences, units["weight"].to_numpy(float), units["group"].to_numpy(), comparisons)
+        if not too_few:
+            bounds = interval(differences, units["weight"].to_numpy(float), units["group"].to_numpy(), comparisons)
     each_run = pd.DataFrame(costs(run.metrics(), run.manifest["submitted"]) for run in system.runs)
     return {
         "task": system.task,
@@ -99,6 +108,8 @@ def _row(system: System, base: System, comparisons: int) -> dict[str, Any]:
         "seeds": len(system.runs),
         "seed_deviation": pd.Series(map(pooled, system.seeds)).std(),
         **each_run.mean(),
+        "effective_groups": base.effective_groups,
+        "note": TOO_FEW_GROUPS if too_few else np.nan,
     }
 
 

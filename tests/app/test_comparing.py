@@ -8,7 +8,7 @@ import yaml
 
 import rankstack
 from rankstack import UserError, layering
-from rankstack.comparing.statistics import interval
+from rankstack.comparing.statistics import effective_groups, interval
 from rankstack.comparing.study import Study
 from rankstack.graph import Graph
 from rankstack.recipe import Recipe
@@ -67,6 +67,21 @@ def test_runs_of_two_tasks_make_one_table(run, cascade, tmp_path):
     assert not re.search(r"<script|https?:", page)
     flipped = rankstack.compare(runs[0].folder, runs[1].folder, baseline="full").table
     assert flipped["difference"][0] == pytest.approx(-table["difference"][1])
+
+
+def test_too_few_groups_are_said_in_place_of_an_interval(run, tmp_path):
+    runs = [run(stages, "limit=9", output=name).folder for name, stages in {"a": BLIND, "b": WORDS}.items()]
+    comparison = rankstack.compare(*runs, output=["t.csv", "t.md", "t.html"])
+    assert comparison.table[["low", "high"]].isna().all(axis=None)
+    assert pd.notna(comparison.table["difference"][1])
+    for text in (str(comparison), *((tmp_path / name).read_text() for name in ("t.csv", "t.md", "t.html"))):
+        assert "too few groups" in text
+        assert "confidence" not in text
+
+
+def test_groups_count_by_their_weight():
+    assert effective_groups(np.ones(12), np.arange(12) // 2) == 6
+    assert effective_groups(np.r_[91, np.ones(9)], np.arange(10)) == pytest.approx(10_000 / 8290)
 
 
 def test_other_data_or_splits_are_refused_but_other_tidying_is_not(run, tmp_path):
