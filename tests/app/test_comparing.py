@@ -40,7 +40,7 @@ def test_corrected_intervals_hold_together():
 
 def test_runs_of_two_tasks_make_one_table(run, cascade, tmp_path):
     runs = [
-        run(stages, task=task, output=f"{task}/{name}")
+        run(stages, "split.holdout=false", task=task, output=f"{task}/{name}")  # enough groups for intervals
         for task in ("eedi", "ai4code")
         for name, stages in {"blind": BLIND, "full": cascade}.items()
     ]

@@ -147,7 +147,7 @@ def test_predict_needs_only_the_test_files_and_takes_only_overrides_that_need_no
         rankstack.predict(folder, data=data, output=data / "test.csv")
 
     manifest = json.loads((folder / "run.json").read_text())
-    (folder / "run.json").write_text(json.dumps(manifest | {"format": 2}))
+    (folder / "run.json").write_text(json.dumps(manifest | {"format": manifest["format"] + 1}))
     with pytest.raises(UserError, match="Upgrade rankstack"):
         rankstack.predict(folder, data=data)
 
