@@ -1,24 +1,30 @@
-"""The one reader for users' tables: CSV as people save it, Parquet and JSON Lines."""
+"""The one reader for users' tables: CSV and TSV as people save them, Parquet and JSON Lines."""
 
 import csv
 import io
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import NoReturn
+from typing import Final, NoReturn
 
 import numpy as np
 import pandas as pd
 
+from rankstack.core.compressed import decompress, inner_name, is_compressed
 from rankstack.core.errors import UserError
 from rankstack.core.files import read_text
+from rankstack.core.quoting import QUOTED_CELL, is_quoted
 
 MAX_CELL_CHARACTERS = 10_000_000
 DELIMITERS = ",;\t"
 MAX_TITLE_ROWS = 30
+
+
+class _Decimal(str):
+    """A JSON number with a point, as it was written."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +33,8 @@ class Table:
 
     path: Path
     rows: pd.DataFrame
+    cells: Mapping[str, pd.Series] = field(default_factory=dict)  # the same columns, as the file gave them
+    typed: bool = True  # whether the file tells strings from numbers, which a CSV doesn't
 
     def fail(self, row: int, problem: str) -> NoReturn:
         raise UserError(f"{self.path}, row {row}: {problem}")
@@ -37,14 +45,37 @@ class Table:
             row = bad.idxmax()
             self.fail(row, f"{column} {str(self.rows.at[row, column])[:60]!r} {problem}")
 
-    def ids(self, column: str, *, unique: bool = False, optional: bool = False) -> pd.Series:
-        """A column of identifiers. Spreadsheets and pandas write 12 as 12.0, so both read as `12`."""
-        ids = self.rows[column].astype(str).str.strip().str.replace(r"^(\d+)(?:\.0+|,00?)$", r"\1", regex=True)
+    def ids(
+        self, column: str, *, unique: bool = False, optional: bool = False, among: Mapping[str, str] | None = None
+    ) -> pd.Series:
+        """A column of identifiers. A string of JSON, Parquet or a DataFrame stays exactly as it is.
+
+        Spreadsheets and pandas write 12 as 12.0, so as a number or in a CSV that reads as `12`, unless this would
+        merge two `unique` ids. `among` maps the spellings of known ids to those ids, and is looked at first.
+        """
+        written = self.written(column)
+        ids = as_ids(self._cells(column)) if self.typed else _whole_numbers(written.str.strip())
+        ids = ids.mask(written.str.strip() == "", "")
+        if among is not None:
+            pairs = zip(written.tolist(), ids.tolist(), strict=True)
+            ids = pd.Series([among.get(exact) or among.get(read, read) for exact, read in pairs], ids.index, str)
         if not optional:
             self.refuse(ids == "", column, "is empty. Fill it in or remove the row.")
+        if unique and not self.typed:
+            ids = ids.mask(ids.duplicated(keep=False), written.str.strip())
         if unique:
             self.refuse(ids.duplicated(), column, "appears twice. Remove or renumber one of the rows.")
         return ids
+
+    def written(self, column: str) -> pd.Series:
+        """A column as text, with no change to any character."""
+        return _strings(self._cells(column))
+
+    def spellings(self, column: str) -> dict[str, str]:
+        """The ways in which another table may write this column's unique ids, for `among`."""
+        ids = self.ids(column, unique=True).tolist()
+        forms = (self.written(column).tolist(), ids)  # the later one wins
+        return {spelling: name for form in forms for spelling, name in zip(form, ids, strict=True)}
 
     def numbers(self, column: str, *, optional: bool = False) -> pd.Series:
         values = pd.to_numeric(self.rows[column], errors="coerce").astype(float)
@@ -52,16 +83,25 @@ class Table:
         self.refuse(~np.isfinite(values) & ~(blank & optional), column, "is not a number. Write numbers as in 1234.5.")
         return values
 
+    def _cells(self, column: str) -> pd.Series:
+        return self.cells.get(column, self.rows[column]).reindex(self.rows.index)
 
-def read_table(path: Path, columns: Sequence[str], optional: Sequence[str] = ()) -> Table:
-    """Read the named columns, whatever their order, case and spacing in the file."""
-    if path.suffix.lower() == ".parquet" or path.is_dir():
+
+def read_table(path: Path, columns: Sequence[str], optional: Sequence[str] = (), *, others: bool = False) -> Table:
+    """Read the named columns, whatever their order, case and spacing in the file, and with `others` the rest too."""
+    suffix, typed = inner_name(path).suffix, True
+    if suffix == ".parquet" or path.is_dir():
         found = _read_parquet(path)
-    elif path.suffix.lower() in (".jsonl", ".ndjson"):
+    elif suffix in (".jsonl", ".ndjson"):
         found = _read_json_lines(path)
     else:
-        found = _read_csv(path, columns)
-    return table_of(found, path, columns, optional)
+        found, typed = _read_csv(path, columns), False
+    table = replace(table_of(found, path, columns, optional), typed=typed)
+    if not others:
+        return table
+    named = set(map(_plain, table.rows))
+    rest = [as_text(cells).rename(str(name)) for name, cells in found.items() if _plain(name) not in named]
+    return replace(table, rows=pd.concat([table.rows, *rest], axis=1))
 
 
 def table_of(found: pd.DataFrame, path: Path, columns: Sequence[str], optional: Sequence[str] = ()) -> Table:
@@ -72,13 +112,13 @@ def table_of(found: pd.DataFrame, path: Path, columns: Sequence[str], optional: 
         if header.count(_plain(name)) > 1:
             raise UserError(f"{path}: more than one column is called {name}. Remove or rename the others.")
         if _plain(name) in header:
-            selected[name] = as_text(found.iloc[:, header.index(_plain(name))])
+            selected[name] = found.iloc[:, header.index(_plain(name))]
         elif name in columns:
             raise UserError(
                 f"{path}: no column is called {name}. It has: {', '.join(map(str, found.columns))[:300] or 'none'}."
             )
-    table = Table(path, pd.DataFrame(selected, index=found.index))
-    for name, cells in selected.items():
+    table = Table(path, pd.DataFrame({name: as_text(cells) for name, cells in selected.items()}, found.index), selected)
+    for name, cells in table.rows.items():
         table.refuse(
             cells.str.len() > MAX_CELL_CHARACTERS, name, f"is over the limit of {MAX_CELL_CHARACTERS:,} characters."
         )
@@ -86,8 +126,33 @@ def table_of(found: pd.DataFrame, path: Path, columns: Sequence[str], optional: 
 
 
 def as_text(cells: pd.Series) -> pd.Series:
+    return _strings(cells).str.normalize("NFC")
+
+
+def as_ids(cells: pd.Series | pd.Index) -> pd.Series:
+    """Strings exactly as they are, and the number 12.0 as `12`."""
+    cells = cells.to_series() if isinstance(cells, pd.Index) else cells
+    ids = _strings(cells)
+    is_number = np.array([isinstance(cell, _Decimal) or not isinstance(cell, str) for cell in cells.tolist()], bool)
+    return ids.mask(is_number, _whole_numbers(ids)) if is_number.any() else ids
+
+
+def _strings(cells: pd.Series) -> pd.Series:
     values = cells.to_numpy(object)
-    return pd.Series(np.where(pd.isna(values), "", values), cells.index, str).str.normalize("NFC")
+    return pd.Series(np.where(pd.isna(values), "", values), cells.index, str)
+
+
+def _whole_numbers(ids: pd.Series) -> pd.Series:
+    return ids.str.replace(r"^(\d+)(?:\.0+|,00?)$", r"\1", regex=True)
+
+
+def _read_text(path: Path) -> str:
+    if not is_compressed(path):
+        return read_text(path)
+    try:
+        return io.TextIOWrapper(io.BytesIO(decompress(path)), encoding="utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: what it holds is not UTF-8 text. Save the table again as UTF-8.") from None
 
 
 def _plain(name: object) -> str:
@@ -97,8 +162,9 @@ def _plain(name: object) -> str:
 def _read_parquet(path: Path) -> pd.DataFrame:
     if not path.exists():
         raise UserError(f"{path}: no such file.")
+    source = io.BytesIO(decompress(path)) if is_compressed(path) else path
     try:
-        rows = pd.read_parquet(path, dtype_backend="pyarrow")  # keeps integer ids whole beside missing ones
+        rows = pd.read_parquet(source, dtype_backend="pyarrow")  # keeps integer ids whole beside missing ones
     except (ValueError, OSError) as error:
         raise UserError(f"{path}: not readable as Parquet ({error}).") from None
     return rows.reset_index(drop=not any(rows.index.names)).set_axis(pd.RangeIndex(1, len(rows) + 1))
@@ -106,10 +172,10 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 
 def _read_json_lines(path: Path) -> pd.DataFrame:
     records = {}
-    for number, line in enumerate(read_text(path).split("\n"), 1):
+    for number, line in enumerate(_read_text(path).split("\n"), 1):
         if line.strip():
             try:
-                records[number] = json.loads(line, parse_float=str, parse_int=str)
+                records[number] = json.loads(line, parse_float=_Decimal, parse_int=str)
             except json.JSONDecodeError as error:
                 raise UserError(f"{path}, row {number}: broken JSON ({error.msg}).") from None
             if not isinstance(records[number], dict):
@@ -120,16 +186,18 @@ def _read_json_lines(path: Path) -> pd.DataFrame:
 
 def _whole_characters(value: object) -> object:
     """JSON can hold half an emoji, which UTF-8 can't."""
-    return value.encode(errors="replace").decode() if isinstance(value, str) else value
+    return value.encode(errors="replace").decode() if type(value) is str else value
 
 
 def _read_csv(path: Path, columns: Sequence[str]) -> pd.DataFrame:
-    text = read_text(path)
+    text = _read_text(path)
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     lines = io.StringIO(text)
     delimiter, titles = _find_header(list(islice(lines, MAX_TITLE_ROWS)), columns)
     lines.seek(0)
-    reader = csv.reader(islice(lines, titles, None), delimiter=delimiter, strict=True)
+    quoted = delimiter != "\t" or _tsv_is_quoted(path, text, titles)
+    quoting: Final = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    reader = csv.reader(islice(lines, titles, None), delimiter=delimiter, quoting=quoting, strict=True)
 
     header: list[str] = []
     records = {}
@@ -148,6 +216,18 @@ def _read_csv(path: Path, columns: Sequence[str]) -> pd.DataFrame:
     except csv.Error as error:
         raise UserError(f"{path}, row {number + 1}: not readable as CSV ({error}). Check its quotes.") from None
     return pd.DataFrame(list(records.values()), index=list(records), columns=header, dtype=object)
+
+
+def _tsv_is_quoted(path: Path, text: str, titles: int) -> bool:
+    body = text.split("\n", titles)[-1]
+    quoted = is_quoted(body)
+    if quoted is None and inner_name(path).suffix != ".csv":  # that name settles it
+        line = titles + 1 + body.count("\n", 0, next(QUOTED_CELL.finditer(body)).start())
+        raise UserError(
+            f"{path}, line {line}: the quotation marks here may be part of the text, or may enclose a cell. "
+            "Save the table as CSV, Parquet or JSON Lines, which leave no doubt."
+        )
+    return quoted is not False
 
 
 def _find_header(lines: list[str], columns: Sequence[str]) -> tuple[str, int]:

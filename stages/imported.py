@@ -10,7 +10,7 @@ from pydantic import PositiveFloat
 
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.arrays import Runs
-from rankstack.core.data import RankingSet
+from rankstack.core.data import SIDES, RankingSet
 from rankstack.core.errors import UserError
 from rankstack.core.files import content_digest
 from rankstack.core.scores import PAIR_TYPES, Scores
@@ -44,7 +44,7 @@ class Import(Stage[ImportConfig]):
 
     def check(self, data: RankingSet, folds: pd.Series) -> None:
         _read(self.config.test_scores)
-        table = _read(self.config.train_scores)
+        table = _with_ids(_read(self.config.train_scores), data)
         queries, items = table.rows["query_id"], table.rows["item_id"]
         table.refuse(~queries.isin(data.queries["id"]), "query_id", "is not a training query.")
         table.refuse(~items.isin(data.items["id"]), "item_id", "is not an item.")
@@ -74,12 +74,14 @@ class Imported(Model):
     def __call__(self, shard: Shard) -> Scores:
         data = shard.data
         table = self.read(self.config.test_scores if shard.fold is None else self.config.train_scores)
+        table = _with_ids(table, data)
         if len(missing := data.queries["id"][~data.queries["id"].isin(table.rows["query_id"])]):
             raise UserError(
                 f"{table.path} has no scores for {len(missing)} queries, such as {missing.iloc[0]!r}. "
                 "If it covers only some folds, list them under the stage's folds."
             )
         rows = table.rows[table.rows["query_id"].isin(data.queries["id"])]
+        table.refuse(rows.duplicated(["query_id", "item_id"]), "item_id", "is scored twice for this query.")
         query = pd.Index(data.queries["id"]).get_indexer(rows["query_id"])
         item = pd.Index(data.items["id"]).get_indexer(rows["item_id"])
         foreign = (item < 0) | (data.items["pool"].to_numpy()[item] != data.queries["pool"].to_numpy()[query])
@@ -99,7 +101,8 @@ class Imported(Model):
 def _read(path: Path) -> Table:
     table = read_table(path, ["query_id", "item_id", "score"], ["fold", "probability", "rank", "rescored", "position"])
     rows = table.rows.assign(query_id=table.ids("query_id"), item_id=table.ids("item_id"))
-    table.refuse(rows.duplicated(["query_id", "item_id"]), "item_id", "is scored twice for this query.")
+    rows = rows.assign(**{f"{side}_written": table.written(f"{side}_id") for side in SIDES})
+    table.refuse(rows.duplicated(["query_written", "item_written"]), "item_id", "is scored twice for this query.")
     for name in rows.columns.intersection(["score", "probability", "rank", "position"]):
         rows[name] = table.numbers(name, optional=name == "position")
         if name in ("probability", "position"):
@@ -108,3 +111,12 @@ def _read(path: Path) -> Table:
         rows["rescored"] = table.rows["rescored"].str.strip().str.lower().map(TRUTH)
         table.refuse(rows["rescored"].isna(), "rescored", "is neither true nor false.")
     return Table(path, rows)
+
+
+def _with_ids(table: Table, data: RankingSet) -> Table:
+    """A CSV's 2.0 is the id `2.0` if the data has one, and otherwise `2`."""
+    ids = {}
+    for side in SIDES:
+        written = table.rows[f"{side}_written"]
+        ids[f"{side}_id"] = written.where(written.isin(data.table(side)["id"]), table.rows[f"{side}_id"])
+    return Table(table.path, table.rows.assign(**ids))

@@ -8,7 +8,8 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from rankstack import UserError
-from rankstack.core.tables import read_table
+from rankstack.core import compressed
+from rankstack.core.tables import read_table, table_of
 
 CLEAN = 'ItemId,Item Text\n0,None\n12,"two\nlines, a comma; and more"\n7,007\n'
 COLUMNS = ["ItemId", "Item Text"]
@@ -79,3 +80,71 @@ def test_any_text_survives(tmp_path, texts, delimiter):
     csv.writer(buffer, delimiter=delimiter).writerows([COLUMNS, *enumerate(texts)])
     (tmp_path / "t.csv").write_bytes(buffer.getvalue().encode())
     assert [text for _, text in read(tmp_path / "t.csv")] == [unicodedata.normalize("NFC", text) for text in texts]
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ['"Heroes" is an album', "plain"],
+        ['"Heroes"', "plain"],
+        ['"Well, yes"', "no, never"],
+        ['"never closed', "plain", "more"],
+        ['"opened here', "plain", 'a 12"', "more"],
+        ['"opened here', 'a 12"', "more"],
+        ['say "hi"', '"a ""b"" c"'],
+    ],
+)
+def test_a_plain_tsv_keeps_its_quotation_marks(tmp_path, texts):
+    rows = [(f"p{number}", text) for number, text in enumerate(texts)]
+    (tmp_path / "t.tsv").write_text("".join(f"{name}\t{text}\n" for name, text in [COLUMNS, *rows]))
+    assert read(tmp_path / "t.tsv") == rows
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONNUMERIC])
+@pytest.mark.parametrize("text", ["a\tb", "two\nlines", '"Heroes"', 'a 12" disc', 'x\n7\t"y"'])
+def test_a_tsv_that_pandas_quoted_is_unquoted(tmp_path, quoting, text):
+    rows = [("1", "plain"), ("2", text), ("3", "more")]
+    pd.DataFrame(rows, columns=COLUMNS).to_csv(tmp_path / "t.tsv", sep="\t", index=False, quoting=quoting)
+    assert read(tmp_path / "t.tsv") == rows
+
+
+def test_excel_quotes_the_cells_with_commas(tmp_path):
+    (tmp_path / "t.tsv").write_text('ItemId\tItem Text\n1\t"a, b"\n2\tc\n3\t"d, e"\n')
+    assert read(tmp_path / "t.tsv") == [("1", "a, b"), ("2", "c"), ("3", "d, e")]
+
+
+@pytest.mark.parametrize("cell", ['"Prices:\npears\t3"', '"Well, yes"'])
+def test_a_tsv_that_reads_both_ways_is_refused(tmp_path, cell):
+    (tmp_path / "t.tsv").write_text(f"ItemId\tItem Text\n1\tplain\n2\t{cell}\n")
+    with pytest.raises(UserError, match="line 3: the quotation marks"):
+        read(tmp_path / "t.tsv")
+
+
+def test_string_ids_stay_as_given_and_numbers_are_whole(tmp_path):
+    given = ["7.0", "7", "7,00", " 7", "e\u0301", "\u00e9"]
+    frame = pd.DataFrame({"name": given, "number": [float(number) for number in range(6)]})
+    frame.to_parquet("t.parquet")
+    frame.to_json("t.jsonl", orient="records", lines=True)
+    tables = [read_table(tmp_path / name, list(frame)) for name in ("t.parquet", "t.jsonl")]
+    for table in (*tables, table_of(frame, tmp_path, list(frame))):
+        assert table.ids("name", unique=True).tolist() == given
+        assert table.ids("number").tolist() == list("012345")
+
+
+def test_a_csvs_distinct_ids_stay_distinct(tmp_path):
+    (tmp_path / "t.csv").write_text("id\n4\n4.0\n4.00\n5.0\n")
+    assert read_table(tmp_path / "t.csv", ["id"]).ids("id", unique=True).tolist() == ["4", "4.0", "4.00", "5"]
+
+
+@pytest.mark.parametrize("suffix", ["gz", "bz2", "xz", "zip"])
+def test_compressed_tables_are_read_whole_or_refused(tmp_path, monkeypatch, suffix):
+    frame, path = pd.DataFrame(EXPECTED, columns=COLUMNS), tmp_path / f"t.csv.{suffix}"
+    frame.to_csv(path)
+    frame.to_json(f"t.jsonl.{suffix}", orient="records", lines=True)
+    assert read(path) == read(tmp_path / f"t.jsonl.{suffix}") == EXPECTED
+    with monkeypatch.context() as patch, pytest.raises(UserError, match="larger than the limit"):
+        patch.setattr(compressed, "MAX_TEXT_FILE_BYTES", 20)
+        read(path)
+    path.write_bytes(path.read_bytes()[:-15])
+    with pytest.raises(UserError, match="couldn't be decompressed"):
+        read(path)
