@@ -12,18 +12,22 @@ A field's value is only ever copied into the text, never parsed.
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from itertools import repeat
+from itertools import islice, repeat
 from string import Formatter
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+import regex
 
 from rankstack.core.data import RankingSet, Side
 from rankstack.core.errors import UserError, unknown
 
 UNLIMITED = 1 << 30
 SLOT = re.compile(r"(?:(query|item)\.)?([^\W\d]\w*)(?:\[([+-]?\d+)\])?:(-?[1-9]\d*)?")
+# The letters of scripts that put no space between words: Chinese, Japanese, and Thai, Lao, Khmer and their kin.
+UNSPACED = r"[[\p{L}\p{Nl}]&&[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Line_Break=Complex_Context}]]"
+BUDGET_WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|[^\s{UNSPACED}]+", regex.V1)
 
 
 class Piece(NamedTuple):
@@ -108,16 +112,35 @@ def _values(data: RankingSet, side: Side, slot: Slot, keys: Any) -> list[str]:
     return list(map(str, np.where(inside & pd.notna(values), values, "")))
 
 
-def plain_text(draft: Draft) -> str:
-    """The draft's text where there is no tokenizer, so that budgets count words."""
+def without_budgets(text: str) -> str:
+    """The template with each of its fields whole."""
+    return re.sub(r"(\{\{|\}\})|(\{[^{}:]*):-?\d+\}", lambda found: found[1] or found[2] + "}", text)
+
+
+def plain_text(draft: Draft, by_spaces: bool = False) -> str:
+    """The draft's text where there is no tokenizer, so that budgets count words.
+
+    Each character of an unspaced script counts as one, unless `by_spaces`.
+    """
 
     def cut(text: str, budget: int | None) -> str:
         if budget is None or len(text) <= abs(budget):
             return text
-        if budget > 0:
-            words = text.split(maxsplit=budget)
-            return text.removesuffix(words[-1]).rstrip() if len(words) > budget else text
-        words = text.rsplit(maxsplit=-budget)
-        return text.removeprefix(words[0]).lstrip() if len(words) > -budget else text
+        return _cut_at_spaces(text, budget) if by_spaces or text.isascii() else _cut_in_any_script(text, budget)
 
     return "".join([cut(*piece) for piece in draft])
+
+
+def _cut_at_spaces(text: str, budget: int) -> str:
+    if budget > 0:
+        words = text.split(maxsplit=budget)
+        return text.removesuffix(words[-1]).rstrip() if len(words) > budget else text
+    words = text.rsplit(maxsplit=-budget)
+    return text.removeprefix(words[0]).lstrip() if len(words) > -budget else text
+
+
+def _cut_in_any_script(text: str, budget: int) -> str:
+    words = list(islice(BUDGET_WORD.finditer(text), budget + 1 if budget > 0 else None))
+    if len(words) <= abs(budget):
+        return text
+    return text[: words[budget - 1].end()] if budget > 0 else text[words[budget].start() :]

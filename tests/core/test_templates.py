@@ -3,7 +3,7 @@ import pytest
 
 from rankstack import UserError
 from rankstack.core.data import RankingSet
-from rankstack.core.templates import Template, plain_text
+from rankstack.core.templates import Template, plain_text, without_budgets
 from tests.support.building import catalogue_set
 
 
@@ -39,3 +39,21 @@ def test_neighbours_stop_at_the_edges_of_their_pool():
 def test_mistakes_are_named(text, message):
     with pytest.raises(UserError, match=message):
         Template(text, "query").check({"query": ["text"]}, ordered=False)
+
+
+@pytest.mark.parametrize(
+    ("text", "first", "last"),
+    [
+        ("今天天气很好", "今天", "很好"),
+        ("GPU很快 ok", "GPU很", "快 ok"),
+        ("น้ำดี", "น้ำ", "ำดี"),
+        ("나는 학교에 간다", "나는 학교에", "학교에 간다"),
+    ],
+)
+def test_a_character_of_an_unspaced_script_counts_as_a_word(text, first, last):
+    drafts = Template("{text:2}|{text:-2}|{text:6}", "query").drafts(catalogue_set([text], ["x"]), [0])
+    assert plain_text(drafts[0]) == f"{first}|{last}|{text}"
+
+
+def test_dropping_budgets_leaves_the_rest():
+    assert without_budgets("{{a:1}} {{{item.code[-1]:-25}}} {b} 1:2") == "{{a:1}} {{{item.code[-1]}}} {b} 1:2"
