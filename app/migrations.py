@@ -8,6 +8,13 @@ Manifest = dict[str, Any]
 
 def _from_format_1(manifest: Manifest) -> None:
     """Where a default has changed, spell out the one that the run was trained under."""
+    recipe = manifest["recipe"]
+    is_deep = recipe["task"]["name"] == "retrieval" and recipe["task"]["depth"] > 100
+    for stage in recipe["stages"].values():
+        if stage["kind"] == "lexical":  # its templates were saved with their budgets
+            stage |= {"tokenizer": "simple", "language": "english", "stem": False, "k1": 1.5, "b": 0.75}
+        if is_deep and "train_depth" in stage and "gate" not in stage:  # a search, which didn't follow task.depth
+            stage["depth"] = stage.get("depth") or stage["train_depth"] or 100
 
 
 MIGRATIONS: list[Callable[[Manifest], None]] = [_from_format_1]

@@ -15,10 +15,12 @@ from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny
 from rankstack import layering, registry
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.errors import UserError, out_of_memory, unknown
+from rankstack.core.progress import say
 from rankstack.core.settings import Location, Settings, Share, parse
 from rankstack.core.task import Task
 from rankstack.external import ExternalSet, ItemText
-from rankstack.stages.base import TRAIN, StageConfig
+from rankstack.stages.base import RECALL_DEPTH, TRAIN, RecallConfig, StageConfig
+from rankstack.stages.lexical import LexicalConfig
 from rankstack.trainers.folds import Split
 
 SAMPLE = "sample"
@@ -69,7 +71,9 @@ class Recipe(Settings):
 
     @classmethod
     def load(cls, source: str | Path, overrides: Sequence[str] = (), settings: Mapping[str, Any] | None = None) -> Self:
-        return cls.layered(layering.read_recipe(source), layering.read_overrides(overrides, settings or {}))
+        recipe = cls._parsed(layering.read_recipe(source), layering.read_overrides(overrides, settings or {}))
+        recipe._mention_short_lists()
+        return recipe
 
     @classmethod
     def of(cls, values: layering.Values) -> Self:
@@ -78,6 +82,13 @@ class Recipe(Settings):
 
     @classmethod
     def layered(cls, base: layering.Values, overrides: layering.Values) -> Self:
+        recipe = cls._parsed(base, overrides)
+        if overrides:  # without any, it is a recipe that the user has loaded before
+            recipe._mention_short_lists()
+        return recipe
+
+    @classmethod
+    def _parsed(cls, base: layering.Values, overrides: layering.Values) -> Self:
         values = layering.combine(base, overrides)
         if strangers := values.keys() - cls.model_fields.keys():
             raise unknown("setting", min(map(str, strangers)), [*cls.model_fields, "extends"])
@@ -112,6 +123,12 @@ class Recipe(Settings):
         """Everything resolved, as plain values. The variables have done their work, and are left out."""
         return self.model_dump(mode="json", exclude={"vars"})
 
+    def _mention_short_lists(self) -> None:
+        wanted = self.plugin.submission_depth or 0
+        for name, stage in self.stages.items():
+            if isinstance(stage, RecallConfig) and stage.depth and wanted > max(stage.depth, RECALL_DEPTH):
+                say(f"{name} lists only {stage.depth} items. To fill task.depth, set stages.{name}.depth={wanted}.")
+
 
 @contextmanager
 def about(subject: str) -> Iterator[None]:
@@ -139,5 +156,14 @@ def _stage(name: str, stages: Mapping[str, Any], task: Task[Any]) -> StageConfig
         raise UserError(f"stages.{name} has no kind, so it is an {unknown('stage', name, complete)}")
     with about(f"stages.{name}"):
         schema = registry.stage_class(str(stages[name]["kind"])).Config
-    wording = {key: text for key, text in task.wording.items() if key in schema.model_fields}
-    return parse(schema, wording | stages[name], f"stages.{name}.")
+    defaults: dict[str, Any] = {key: text for key, text in task.wording.items() if key in schema.model_fields}
+    if issubclass(schema, LexicalConfig):
+        defaults |= schema.defaults(task, stages[name])
+    return _deep_enough(parse(schema, defaults | stages[name], f"stages.{name}."), task.submission_depth or 0)
+
+
+def _deep_enough(stage: StageConfig, wanted: int) -> StageConfig:
+    """A search with no depth of its own lists as many items as the submission does."""
+    if isinstance(stage, RecallConfig) and not stage.depth and wanted > max(stage.train_depth or 0, RECALL_DEPTH):
+        return stage.model_copy(update={"depth": wanted})
+    return stage

@@ -11,7 +11,7 @@ from rankstack.core.data import BOOKKEEPING, RankingSet
 from rankstack.core.errors import UserError
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Settings, SettingsT
-from rankstack.core.tables import as_text
+from rankstack.core.tables import as_ids, as_text
 
 
 class Task(ABC, Generic[SettingsT]):
@@ -23,6 +23,12 @@ class Task(ABC, Generic[SettingsT]):
 
     wording: ClassVar[dict[str, str]]
     """Defaults for the stages' `query` and `item` templates, and for an LLM's `instruction`."""
+
+    stems_words: ClassVar[bool] = False
+    """Whether its text is prose, which BM25 then stems by default."""
+
+    submission_depth: int | None = None
+    """How many items a query's submission lists, if the user chooses that. Stages then list as many."""
 
     sample: ClassVar[Path | None] = None
     """A small data folder, used for `data=sample`."""
@@ -74,8 +80,8 @@ class Task(ABC, Generic[SettingsT]):
             name: column if name in BOOKKEEPING or is_numeric_dtype(column) else self.clean(as_text(column))
             for name, column in queries.items()
         }
-        asked = pd.DataFrame(cleaned | {"id": queries.get("id", queries.index), "row": queries.index})
-        return RankingSet.build(asked, items if "id" in items else items.assign(id=items.index))
+        asked = pd.DataFrame(cleaned | {"id": as_ids(queries.get("id", queries.index)), "row": queries.index})
+        return RankingSet.build(asked, items.assign(id=as_ids(items.get("id", items.index))))
 
     def check_output(self, source: Path, name: str) -> None:
         """Refuse, before any scoring, a file name that `write` couldn't serve."""

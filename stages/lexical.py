@@ -1,25 +1,28 @@
 """Ranks by shared words (BM25) or shared character n-grams (TF-IDF)."""
 
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
 import torch
-from pydantic import PositiveInt
+from pydantic import NonNegativeFloat, PositiveInt, field_validator
 
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.arrays import Runs
-from rankstack.core.data import RankingSet, Side
-from rankstack.core.errors import UserError
+from rankstack.core.data import SIDES, RankingSet, Side
+from rankstack.core.errors import UserError, unknown
 from rankstack.core.files import read_json, write_json
 from rankstack.core.scores import Scores
-from rankstack.core.settings import Affects
+from rankstack.core.settings import Affects, Share
 from rankstack.core.shard import Shard
-from rankstack.core.templates import Template, plain_text
+from rankstack.core.task import Task
+from rankstack.core.templates import Draft, Template, plain_text, without_budgets
 from rankstack.stages.base import TRAIN, Final, Job, Model, RecallConfig, Stage
 from rankstack.stages.search import PerCatalogue, search
 from rankstack.stages.terms import Bm25, CharacterTfidf
+from rankstack.stages.words import LANGUAGES, Analyzer, simple_words, unicode_words
 from rankstack.trainers.gbdt import fit_linear_softmax
 
 CALIBRATION_QUERIES = 1000
@@ -30,21 +33,44 @@ class LexicalConfig(RecallConfig):
     final: Annotated[Final, Affects.NOTHING] = "refit"
     method: Literal["bm25", "tfidf"] = "tfidf"
     """Term statistics come from the query's own pool."""
+    tokenizer: Literal["unicode", "simple"] = "unicode"
+    """`unicode` finds and folds words in any script. `simple` takes runs of letters and digits, in lower case."""
+    language: str | None = "english"
+    """For `bm25`: whose stop words and stemmer to use, such as `german`. `null` uses neither."""
+    stem: bool = False
+    """For `bm25`: match words by their stems. If not set, it is on in `retrieval`, and wherever `language` is set."""
+    k1: NonNegativeFloat = 1.2
+    """For `bm25`: how much a word's repeats add. At 0, they add nothing. The defaults are Lucene's."""
+    b: Share = 0.75
+    """For `bm25`: how far an item's length counts against it."""
     ngrams: tuple[PositiveInt, PositiveInt] = (3, 5)
     """The shortest and longest character n-gram, for `tfidf`."""
     first_mentions: bool = False
     """For `tfidf` in an ordered pool: an n-gram counts only in the first item that has it."""
     query: str
-    """The template of a query, with budgets in words. The task supplies one."""
+    """The template of a query, with budgets in words. The task supplies one that reads whole fields."""
     item: str
     """The same for an item."""
+
+    @field_validator("language")
+    @classmethod
+    def _is_known(cls, language: str | None) -> str | None:
+        if language is not None and language not in LANGUAGES:
+            raise ValueError(f"{unknown('language', language, LANGUAGES)} For any other language, use null.")
+        return language
+
+    @staticmethod
+    def defaults(task: Task[Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """The task's wording has budgets for the sake of neural models, so they are dropped."""
+        templates = {side: without_budgets(task.wording[side]) for side in SIDES if side in task.wording}
+        return templates | {"stem": task.stems_words or "language" in given}
 
 
 class Lexical(Stage[LexicalConfig]):
     """All that it learns is the temperature that turns its scores into probabilities."""
 
     Config = LexicalConfig
-    version = 2
+    version = 3
 
     @property
     def training_sets(self) -> list[str]:
@@ -83,7 +109,7 @@ class Matcher(Model):
     def __call__(self, shard: Shard) -> Scores:
         data = shard.data
         drafts = Template(self.config.query, "query").drafts(data, data.queries.index)
-        similarity = self.index(data).against(list(map(plain_text, drafts)))
+        similarity = self.index(data).against(self._texts(drafts))
         return search(
             data,
             lambda *rows: torch.tensor(similarity(*rows), dtype=torch.float32),
@@ -93,5 +119,11 @@ class Matcher(Model):
 
     def _index(self, data: RankingSet) -> Bm25 | CharacterTfidf:
         config = self.config
-        texts = list(map(plain_text, Template(config.item, "item").drafts(data, items=data.items.index)))
-        return Bm25(texts) if config.method == "bm25" else CharacterTfidf(texts, config.ngrams, config.first_mentions)
+        texts = self._texts(Template(config.item, "item").drafts(data, items=data.items.index))
+        split = simple_words if config.tokenizer == "simple" else unicode_words
+        if config.method == "bm25":
+            return Bm25(texts, Analyzer(split, config.language, config.stem), config.k1, config.b)
+        return CharacterTfidf(texts, config.ngrams, config.first_mentions, split)
+
+    def _texts(self, drafts: list[Draft]) -> list[str]:
+        return [plain_text(draft, by_spaces=self.config.tokenizer == "simple") for draft in drafts]

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from rankstack.core.arrays import Array
+from rankstack.stages.words import Analyzer, Splitter, unicode_words
 
-WORD = r"[^\W_]+"  # snake_case names count as their words
 HASH_BITS = 30
 GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # Knuth's multiplier, which stirs the high bits well
 
@@ -17,12 +17,13 @@ Similarity = Callable[[slice, slice], Array]
 
 
 class Bm25:
-    def __init__(self, items: list[str]) -> None:
-        self.items = self._words(items)
+    def __init__(self, items: list[str], analyze: Analyzer, k1: float, b: float) -> None:
+        self.analyze, self.k1, self.b = analyze, k1, b
+        self.items = analyze(items)
         self.pool_index = lru_cache(1)(self._index)
 
     def against(self, queries: list[str]) -> Similarity:
-        words = self._words(queries)
+        words = self.analyze(queries)
 
         def similarity(rows: slice, pool: slice) -> Array:
             index = self.pool_index(pool.start, pool.stop)
@@ -33,21 +34,17 @@ class Bm25:
     def _index(self, start: int, stop: int) -> Any:
         import bm25s
 
-        index = bm25s.BM25()
+        index = bm25s.BM25(k1=self.k1, b=self.b)
         # bm25s can't index a pool without words, and no query holds this one.
         index.index([words or ["_"] for words in self.items[start:stop]], show_progress=False)
         return index
 
-    @staticmethod
-    def _words(texts: list[str]) -> list[list[str]]:
-        import bm25s
-
-        return list(bm25s.tokenize(texts, token_pattern=WORD, return_ids=False, show_progress=False, allow_empty=True))
-
 
 class CharacterTfidf:
-    def __init__(self, items: list[str], ngrams: tuple[int, int], first_mentions: bool = False) -> None:
-        self.ngrams, self.first_mentions = ngrams, first_mentions
+    def __init__(
+        self, items: list[str], ngrams: tuple[int, int], first_mentions: bool = False, split: Splitter = unicode_words
+    ) -> None:
+        self.ngrams, self.first_mentions, self.split = ngrams, first_mentions, split
         self.items = self._counts(items)
 
     def against(self, queries: list[str]) -> Similarity:
@@ -59,7 +56,7 @@ class CharacterTfidf:
         from scipy.sparse import csr_array
         from sklearn.feature_extraction.text import CountVectorizer
 
-        vectorizer = CountVectorizer(token_pattern=WORD, dtype=np.float32)
+        vectorizer = CountVectorizer(analyzer=self.split, dtype=np.float32)
         # Sorted, so that sums, and with them ties, don't depend on which other texts are here.
         words = vectorizer.fit_transform([*texts, "nonempty"])[:-1].sorted_indices()
         owners, hashes = _hashed_ngrams(vectorizer.get_feature_names_out(), *sorted(self.ngrams))

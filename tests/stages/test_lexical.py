@@ -10,6 +10,7 @@ from rankstack.core.shard import Shard
 from rankstack.stages import search
 from rankstack.stages.lexical import LexicalConfig, Matcher
 from rankstack.stages.terms import CharacterTfidf
+from rankstack.stages.words import simple_words
 from tests.support.building import catalogue_set, key
 
 
@@ -21,7 +22,9 @@ def test_tfidf_equals_scikit_learns(ngrams):
         analyzer="char_wb", ngram_range=ngrams, sublinear_tf=True, preprocessor=lambda text: re.sub("_", " ", text)
     )
     expected = (peer.fit(items).transform(queries) @ peer.transform(items).T).toarray()
-    np.testing.assert_allclose(CharacterTfidf(items, ngrams).against(queries)(slice(2), slice(3)), expected, atol=1e-6)
+    np.testing.assert_allclose(
+        CharacterTfidf(items, ngrams, split=simple_words).against(queries)(slice(2), slice(3)), expected, atol=1e-6
+    )
 
 
 def test_first_mentions_credit_each_word_to_the_item_that_brings_it_in():
