@@ -15,6 +15,7 @@ from rankstack.core.settings import Affects, Settings
 from rankstack.core.task import Task
 from rankstack.tasks.ai4code import competition, frames, jupyter
 from rankstack.tasks.ai4code.notebook import END, to_ranking_set
+from rankstack.tasks.finding import TEST, entries, refuse_lookalikes
 
 
 class AI4CodeConfig(Settings):
@@ -45,7 +46,11 @@ class AI4Code(Task[AI4CodeConfig]):
         return to_ranking_set(jupyter.grouped(notebooks), self.config.end_text)
 
     def has_test(self, path: Path) -> bool:
-        return competition.is_layout_of(path) or ((path / "train").is_dir() and (path / "test").is_dir())
+        if competition.is_layout_of(path) or ((path / "train").is_dir() and (path / "test").is_dir()):
+            return True
+        if any(entry.name.lower() == "train" for entry in entries(path)):  # or its test notebooks would be trained on
+            refuse_lookalikes(path, TEST, "the test notebooks", "Make the folders train and test")
+        return False
 
     def read_test(self, path: Path) -> RankingSet:
         if competition.is_layout_of(path):

@@ -9,15 +9,16 @@ from rankstack.core.files import read_json
 from rankstack.core.progress import progress
 from rankstack.core.tables import read_table
 from rankstack.tasks.ai4code.notebook import MAX_FILE_BYTES, Notebook, check_size
+from rankstack.tasks.finding import competition_table, entries
 
 
 def is_layout_of(folder: Path) -> bool:
-    return (folder / "train_orders.csv").exists() or any(folder.glob("test/*.json"))
+    return competition_table(folder, "train_orders").exists() or any(folder.glob("test/*.json"))
 
 
 def read_train(folder: Path) -> Iterator[Notebook]:
-    orders = read_table(folder / "train_orders.csv", ["id", "cell_order"])
-    ancestors = read_table(folder / "train_ancestors.csv", ["id", "ancestor_id"])
+    orders = read_table(competition_table(folder, "train_orders"), ["id", "cell_order"])
+    ancestors = read_table(competition_table(folder, "train_ancestors"), ["id", "ancestor_id"])
     names = orders.ids("id", unique=True)
     groups = dict(zip(ancestors.ids("id", unique=True), ancestors.ids("ancestor_id"), strict=True))
     if names.empty:
@@ -35,7 +36,9 @@ def read_train(folder: Path) -> Iterator[Notebook]:
 
 
 def read_test(folder: Path) -> Iterator[Notebook]:
-    files = [file for file in sorted((folder / "test").glob("*.json")) if not file.name.startswith(".")]
+    files = [file for file in entries(folder / "test") if {".json", ".ipynb"} & set(map(str.lower, file.suffixes))]
+    if strangers := [file for file in files if file.suffix.lower() != ".json"]:
+        raise UserError(f"{strangers[0]} looks like a test notebook, but only plain .json files are read here.")
     if not files:
         raise UserError(f"{folder / 'test'}: no notebooks (*.json). Give the competition's folder as data.")
     return map(_read_notebook, files)

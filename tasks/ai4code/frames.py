@@ -6,7 +6,7 @@ import pandas as pd
 
 from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
-from rankstack.core.tables import as_text
+from rankstack.core.tables import as_ids, as_text
 from rankstack.tasks.ai4code.notebook import END, Notebook, to_ranking_set
 
 
@@ -29,7 +29,9 @@ def to_set(queries: pd.DataFrame, items: pd.DataFrame, end_text: str) -> Ranking
 
 def _cells(rows: pd.DataFrame, column: str) -> pd.DataFrame:
     cells = pd.DataFrame({"id": rows.get("id", rows.index), "pool": rows.get("pool", ""), "text": rows[column]})
-    cells = cells.apply(as_text).set_index("id")
+    cells = cells.assign(id=as_ids(cells["id"]), pool=as_ids(cells["pool"]), text=as_text(cells["text"])).set_index(
+        "id"
+    )
     if cells.index.has_duplicates or END in cells.index:
         raise UserError(f"each {column} cell needs an id of its own.")
     return cells

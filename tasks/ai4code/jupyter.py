@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from rankstack.core.compressed import inner_name, is_compressed
 from rankstack.core.errors import UserError
 from rankstack.core.files import files_under, read_json
 from rankstack.tasks.ai4code.notebook import MAX_FILE_BYTES, Notebook, check_size
@@ -16,7 +17,10 @@ NEAR_DUPLICATE = 0.5  # the share of their lines that two notebooks have in comm
 def read(path: Path) -> list[Notebook]:
     """One notebook, or all below a folder. Hidden ones, such as Jupyter's checkpoints, are left out."""
     files = files_under(path) if path.is_dir() else {path.name: path}
-    notebooks = [_read(file, name.removesuffix(SUFFIX)) for name, file in files.items() if file.suffix == SUFFIX]
+    files = {name: file for name, file in files.items() if inner_name(file).suffix == SUFFIX}
+    if packed := list(filter(is_compressed, files.values())):
+        raise UserError(f"{packed[0]} is a compressed notebook. Decompress it, or move it away.")
+    notebooks = [_read(file, name[: -len(SUFFIX)]) for name, file in files.items()]
     if not notebooks:
         raise UserError(f"{path}: found neither the competition's files nor any {SUFFIX} notebook.")
     return notebooks

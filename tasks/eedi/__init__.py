@@ -9,9 +9,10 @@ from rankstack.core.data import RankingSet
 from rankstack.core.metrics import average_precision
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Settings
-from rankstack.core.tables import Table, read_table, table_of
+from rankstack.core.tables import Table, as_ids, read_table, table_of
 from rankstack.core.task import Task
 from rankstack.tasks.eedi.latex import trim_latex
+from rankstack.tasks.finding import competition_table
 
 DEPTH = 25
 LETTERS = list("ABCD")
@@ -43,21 +44,21 @@ class Eedi(Task[EediConfig]):
 
     def read_train(self, path: Path) -> RankingSet:
         group, label_columns = GROUP_COLUMNS[self.config.group_by], [f"Misconception{x}Id" for x in LETTERS]
-        table = read_table(path / "train.csv", [*QUESTION_COLUMNS, group, *label_columns])
+        table = read_table(competition_table(path, "train"), [*QUESTION_COLUMNS, group, *label_columns])
         items, queries = _read_catalogue(path), self._wrong_answers(table)
         labels = []
         for letter, column in zip(LETTERS, label_columns, strict=True):
-            item = table.ids(column, optional=True)
+            item = table.ids(column, optional=True, among=dict(zip(items["id"], items["id"], strict=True)))
             known = item.isin(items["id"])
             table.refuse((item != "") & ~known, column, "is not in misconception_mapping.csv. Correct or clear it.")
-            query = table.ids("QuestionId") + f"_{letter}"
+            query = table.ids("QuestionId", unique=True) + f"_{letter}"
             table.refuse(known & ~query.isin(queries["id"]), column, "labels the correct answer. Clear it.")
             labels.append(pd.DataFrame({"query": query, "item": item})[known])
         queries["group"] = table.ids(group).reindex(queries.index)
         return RankingSet.build(queries, items, pd.concat(labels))
 
     def read_test(self, path: Path) -> RankingSet:
-        queries = self._wrong_answers(read_table(path / "test.csv", QUESTION_COLUMNS))
+        queries = self._wrong_answers(read_table(competition_table(path, "test"), QUESTION_COLUMNS))
         return RankingSet.build(queries, _read_catalogue(path))
 
     def measure(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
@@ -82,7 +83,8 @@ class Eedi(Task[EediConfig]):
         answers = self._wrong_answers(table_of(queries, Path("the queries"), QUESTION_COLUMNS)).sort_index(
             kind="stable"
         )
-        return RankingSet.build(answers.assign(row=range(len(answers))), items.assign(id=items.get("id", items.index)))
+        items = items.assign(id=as_ids(items.get("id", items.index)))
+        return RankingSet.build(answers.assign(row=range(len(answers))), items)
 
     def clean(self, text: pd.Series) -> pd.Series:
         return pd.Series(map(trim_latex if self.config.trim_latex else str.strip, text), text.index, str)
@@ -104,7 +106,7 @@ class Eedi(Task[EediConfig]):
 
 
 def _read_catalogue(path: Path) -> pd.DataFrame:
-    table = read_table(path / "misconception_mapping.csv", ["MisconceptionId", "MisconceptionName"])
+    table = read_table(competition_table(path, "misconception_mapping"), ["MisconceptionId", "MisconceptionName"])
     ids = table.ids("MisconceptionId", unique=True)
     table.refuse(ids.str.contains(r"\s"), "MisconceptionId", "holds a space, which a submission can't.")
     return pd.DataFrame({"id": ids, "misconception": table.rows["MisconceptionName"].str.strip()})

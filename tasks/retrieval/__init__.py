@@ -21,7 +21,7 @@ class RetrievalConfig(Settings):
     metric: Annotated[str, Field(pattern=rf"^({'|'.join(MEASURES)})@[1-9]\d*$"), Affects.NOTHING] = "nDCG@10"
     """`nDCG@k`, `MAP@k` or `Recall@k`."""
     depth: Annotated[PositiveInt, Affects.NOTHING] = 100
-    """The most items that the run file lists for a query. A stage lists 100 unless its own `depth` says more."""
+    """The most items that the run file lists for a query. Above 100, stages with no `depth` of their own follow it."""
     query_fields: list[str] = Field(default_factory=list)
     """Columns that templates may read, besides `text`."""
     item_fields: list[str] = Field(default_factory=list)
@@ -34,9 +34,7 @@ class RetrievalConfig(Settings):
     @model_validator(mode="after")
     def _lists_enough(self) -> Self:
         if int(self.metric.partition("@")[2]) > self.depth:
-            raise ValueError(
-                f"{self.metric} looks past the {self.depth} items listed. Raise task.depth, and the stages'."
-            )
+            raise ValueError(f"{self.metric} looks past the {self.depth} items listed. Raise task.depth.")
         return self
 
 
@@ -44,6 +42,7 @@ class Retrieval(Task[RetrievalConfig]):
     Config = RetrievalConfig
     sample = Path(__file__).parent / "sample"
     submission_name = "run.trec"
+    stems_words = True
     wording: ClassVar[dict[str, str]] = {
         "query": "{text:64}",
         "item": "{title:32} {text:256}",
@@ -52,12 +51,11 @@ class Retrieval(Task[RetrievalConfig]):
 
     def __init__(self, config: RetrievalConfig) -> None:
         super().__init__(config)
-        self.metric = config.metric
+        self.metric, self.submission_depth = config.metric, config.depth
 
     def read_train(self, path: Path) -> RankingSet:
         folder = self._folder(path)
-        queries, items = folder.queries(), folder.items()
-        return RankingSet.build(queries, items, folder.labels(queries["id"], items["id"]))
+        return RankingSet.build(folder.queries(), folder.items(), folder.labels())
 
     def has_test(self, path: Path) -> bool:
         return len(self._folder(path).test_queries()) > 0
