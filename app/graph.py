@@ -1,6 +1,6 @@
 """The stages of a recipe, and how they depend on each other."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
@@ -18,8 +18,9 @@ from rankstack.stages.base import TRAIN, Model, Product, Stage
 
 
 class Graph:
-    def __init__(self, recipe: Recipe) -> None:
-        self.recipe = recipe
+    def __init__(self, recipe: Recipe, sets_with_copies: Collection[str] = ()) -> None:
+        """Only the training data can tell which external sets repeat its queries, so `Fitting` gives those."""
+        self.recipe, self.sets_with_copies = recipe, sets_with_copies
         self.stages: dict[str, Stage[Any]] = {
             name: registry.stage_class(config.kind)(name, config, recipe.plugin, recipe.cache)
             for name, config in recipe.stages.items()
@@ -38,11 +39,6 @@ class Graph:
             raise UserError("no stage of this recipe makes scores.")
         if recipe.submit and not recipe.until:
             self._check_makes(recipe.submit, "scores")
-        for name in self.order:
-            with about(f"stages.{name}"):
-                self._check_folds(name)
-        if not self.reported_folds:
-            raise UserError("the stages have no fold in common to validate on. Give each the split's fold 0.")
 
     @property
     def rankers(self) -> list[str]:
@@ -91,28 +87,6 @@ class Graph:
 
         return _upstream(sorted((name for name in self.predictors if name in self.rankers), key=lateness), self.reads)
 
-    def trains_per_fold(self, name: str) -> bool:
-        """Whether real labels reach its model, which must then leave out the fold that it validates."""
-        stage, start = self.stages[name], self.start(name)
-        if start and self.trains_per_fold(start):
-            return True
-        return stage.learns_labels and not stage.fuses and any(map(self._varies_by_fold, stage.training_sets))
-
-    def own_folds(self, name: str) -> list[int]:
-        split = self.recipe.split
-        default = split.default_folds if self.trains_per_fold(name) else range(split.folds)
-        return sorted(set(self.stages[name].config.folds or default))
-
-    def honest_folds(self, name: str) -> list[int]:
-        """The folds whose scores from this stage come from nothing that trained on their labels."""
-        behind = _upstream([name], lambda each: [*self.reads(each), *filter(None, [self.stages[each].teacher])])
-        return sorted(set.intersection(*(set(self.own_folds(each)) for each in behind)))
-
-    @cached_property
-    def reported_folds(self) -> list[int]:
-        """All stages are validated on the same rows, so that their metrics compare."""
-        return sorted(set(self.recipe.split.default_folds).intersection(*map(self.honest_folds, self.rankers)))
-
     @contextmanager
     def loaded(self, name: str, folder: Path) -> Iterator[Model]:
         """A stage's model, in this process."""
@@ -156,11 +130,6 @@ class Graph:
     def _making(self, product: Product) -> list[str]:
         return [name for name, stage in self.stages.items() if stage.makes == product]
 
-    def _varies_by_fold(self, training_set: str) -> bool:
-        if training_set in self.recipe.sets:
-            return self.recipe.sets[training_set].source is not None
-        return training_set == TRAIN or self.trains_per_fold(training_set)
-
     def _check_makes(self, name: str, product: Product) -> None:
         if name not in self.stages:
             raise unknown("stage", name, self._making(product))
@@ -186,11 +155,76 @@ class Graph:
                 f"init_from is no folder with a model, and an {unknown('stage', stage.init_from, self.stages)}"
             )
 
+    # The fold rules that follow from the recipe. Predicting needs none of them.
+
+    def trains_per_fold(self, name: str) -> bool:
+        """Whether real labels reach its model, by any path. It must then leave out the fold that it validates."""
+        return name in self._per_fold
+
+    def own_folds(self, name: str) -> list[int]:
+        split = self.recipe.split
+        default = split.default_folds if self.trains_per_fold(name) else range(split.folds)
+        return sorted(set(self.stages[name].config.folds or default))
+
+    def honest_folds(self, name: str) -> list[int]:
+        """The folds that it has a model for, as has every stage whose output goes into its scores or its training.
+
+        A start and a maker of rows train for whichever fold is asked of them, so only what they read counts.
+        """
+        read = [other for each in self.upstream(name) for other in (*self.reads(each), *self.fit_reads(each))]
+        return sorted(set.intersection(*(set(self.own_folds(each)) for each in {name, *read})))
+
+    @cached_property
+    def reported_folds(self) -> list[int]:
+        """All stages are validated on the same rows, so that their metrics compare."""
+        return sorted(set(self.recipe.split.default_folds).intersection(*map(self.honest_folds, self.rankers)))
+
+    def trains_per_pair_of_folds(self, name: str) -> bool:
+        """Whether it is cheap enough to leave out two folds: the one that it scores, and its reader's."""
+        return self.trains_per_fold(name) and self._is_cheap(name)
+
+    def scores_per_pair_of_folds(self, name: str) -> bool:
+        """Whether it scores a fold anew for each of its reader's folds. A costly stage does only if much would leak."""
+        behind = filter(self.trains_per_fold, self.cascade(name))
+        return self._is_cheap(name) or any(self.stages[each].memorises_labels for each in behind)
+
+    def check_folds(self) -> None:
+        for name in self.order:
+            with about(f"stages.{name}"):
+                self._check_folds(name)
+        if not self.reported_folds:
+            raise UserError("the stages have no fold in common to validate on. Give each the split's fold 0.")
+
+    @cached_property
+    def _per_fold(self) -> set[str]:
+        found: set[str] = set()
+        for name in _upstream(self.stages, self.needs):
+            stage = self.stages[name]
+            read = [other for each in self.fit_reads(name) for other in self.cascade(each)]
+            from_rows = any(self._varies_by_fold(rows, stage.learns_labels) for rows in stage.training_sets)
+            from_stages = bool(stage.training_sets) and not found.isdisjoint(read)
+            if self.start(name) in found or (not stage.fuses and (from_rows or from_stages)):
+                found.add(name)
+        return found
+
+    def _varies_by_fold(self, training_set: str, with_labels: bool) -> bool:
+        if training_set in self.stages:  # even the text of generated rows comes from labels
+            return True
+        if training_set == TRAIN or training_set in self.sets_with_copies:
+            return with_labels
+        return with_labels and self.recipe.sets[training_set].source is not None
+
+    def _is_cheap(self, name: str) -> bool:
+        stage = self.stages[name]
+        return not (stage.backbone or stage.distributes or stage.fuses)
+
     def _check_folds(self, name: str) -> None:
         stage, folds = self.stages[name], self.own_folds(name)
         if folds[-1] >= self.recipe.split.folds:
             raise UserError(f"folds are numbered from 0 to {self.recipe.split.folds - 1}.")
-        if stage.teacher and any(self.stages[each].fuses for each in self.cascade(stage.teacher)):
+        on_added_rows_only = stage.training_sets and TRAIN not in stage.training_sets
+        teachers = self.fit_reads(name) if on_added_rows_only else filter(None, [stage.teacher])
+        if any(self.stages[each].fuses for teacher in teachers for each in self.cascade(teacher)):
             raise UserError("a GBDT trains on the validation rows, so it can't teach a stage that they validate.")
         for other in filter(self.trains_per_fold, stage.vector_inputs if stage.saves_vectors else ()):
             if len(self.own_folds(other)) > 1 or self.stages[other].config.final == "refit":

@@ -1,9 +1,9 @@
 """The data of a run, in the parts that are scored and cached one by one: folds, external sets and the test."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
@@ -13,10 +13,13 @@ import pandas as pd
 
 from rankstack import external
 from rankstack.core.arrays import Array
-from rankstack.core.data import RankingSet, table_digest
+from rankstack.core.data import SIDES, RankingSet, Side, table_digest
 from rankstack.core.errors import UserError
 from rankstack.core.files import digest
+from rankstack.core.progress import say
 from rankstack.core.task import Task
+from rankstack.core.templates import Template
+from rankstack.duplicates import find_copies
 from rankstack.graph import Graph
 from rankstack.recipe import about
 from rankstack.stages.base import ROWS
@@ -33,11 +36,14 @@ class Part:
     label_key: str
     load: Callable[[], RankingSet]
     fold: int | None = None
+    is_training: bool = False  # all but the test set
     blind_to: int | None = None  # score it with the models that left out this fold, in place of its own
+    also_blind_to: int | None = None  # score it with models that left out this fold and its own, where that is cheap
 
     @classmethod
-    def of(cls, name: str, data: RankingSet, fold: int | None = None) -> Self:
-        return cls(name, digest(data.digest, fold), table_digest(data.labels), lambda: data, fold)
+    def of(cls, name: str, data: RankingSet, fold: int | None = None, is_training: bool = False) -> Self:
+        is_training = is_training or fold is not None
+        return cls(name, digest(data.digest, fold), table_digest(data.labels), lambda: data, fold, is_training)
 
     @cached_property
     def data(self) -> RankingSet:
@@ -83,12 +89,16 @@ class TrainingData:
             [*recipe.sets, *(name for name, stage in graph.stages.items() if stage.makes == "rows")]
         )
         self._source_folds = _folds_by_id(everything, folds) if any(map(self._has_sources, used)) else pd.Series()
+        self._content = _content_fields(graph, train)
+        self._generated: dict[tuple[str, str], Part] = {}
         self.sets = {}
-        for name in used & recipe.sets.keys():
+        for name in sorted(used & recipe.sets.keys()):
             with about(f"sets.{name}"):
                 rows = external.read_set(name, recipe.sets[name], self.extra, recipe.plugin, self.folds[0].data)
-                self.sets[name] = Part.of(name, self._beside(name, external.with_item_text(rows, self.item_text)))
-                self.may_train(self.sets[name].data, 0)
+                rows = self._added(name, external.with_item_text(rows, self.item_text))
+                self.sets[name] = Part.of(f"set {name}", rows, is_training=True)
+                self.may_train(rows, [0])  # to refuse an unknown source now
+        self.sets_with_copies = {name for name, part in self.sets.items() if "copy_folds" in part.data.queries}
 
     def read_test(self) -> Part | None:
         task, path = self.recipe.plugin, self.recipe.data_path
@@ -98,7 +108,7 @@ class TrainingData:
         """With about this many queries in each part."""
 
         def cut(part: Part) -> Part:
-            return Part.of(part.name, part.data.select(part.data.sample(count)), part.fold)
+            return Part.of(part.name, part.data.select(part.data.sample(count)), part.fold, part.is_training)
 
         sample = copy.copy(self)
         sample.folds, sample.sets = list(map(cut, self.folds)), {name: cut(part) for name, part in self.sets.items()}
@@ -110,24 +120,68 @@ class TrainingData:
 
         def load() -> RankingSet:
             rows = pd.read_parquet(folder() / ROWS)
-            return self._beside(name, external.as_training_set(name, rows, self.folds[0].data))
+            return self._added(name, external.as_training_set(name, rows, self.folds[0].data))
 
-        return Part(name, digest(key, self._offsets[name]), key, load)
+        # Which of them are copies depends on every fold's text.
+        rows_key = digest(key, self._offsets[name], [part.key for part in self.folds], self._content)
+        return self._generated.setdefault(
+            (name, rows_key), Part(f"set {name}", rows_key, key, cache(load), is_training=True)
+        )
 
-    def may_train(self, data: RankingSet, fold: int | None) -> Array:
-        """A mask of the rows that were not made from any query of `fold`."""
-        if fold is None or "sources" not in data.queries:
-            return np.ones(len(data.queries), bool)
-        sources = data.queries["sources"].str.split().explode().dropna()
-        if len(strangers := sources[~sources.isin(self._source_folds.index)]):
-            raise UserError(f"the source {strangers.iloc[0]!r} is no training query or group of siblings.")
-        return np.asarray(~data.queries.index.isin(sources.index[sources.map(self._source_folds) == fold]))
+    def may_train(self, data: RankingSet, left_out: Collection[int]) -> Array:
+        """A mask of the rows that neither repeat a query of these folds nor were made from one."""
+        queries = data.queries
+        barred = []
+        if left_out and "sources" in queries:
+            sources = queries["sources"].str.split().explode().dropna()
+            if len(strangers := sources[~sources.isin(self._source_folds.index)]):
+                raise UserError(f"the source {strangers.iloc[0]!r} is no training query or group of siblings.")
+            barred += list(sources.index[sources.map(self._source_folds).isin(left_out)])
+        if left_out and "copy_folds" in queries:
+            folds = queries["copy_folds"].str.split().explode().dropna().astype(int)
+            barred += list(folds.index[folds.isin(left_out)])
+        return np.asarray(~queries.index.isin(barred))
 
     def _has_sources(self, name: str) -> bool:
         return self.recipe.sets[name].source is not None if name in self.recipe.sets else name in self.recipe.stages
 
-    def _beside(self, name: str, data: RankingSet) -> RankingSet:
-        return data.shifted(self._offsets[name], self.folds[0].data)
+    def _added(self, name: str, data: RankingSet) -> RankingSet:
+        """A set ready to train beside the folds: its keys are clear of theirs, and its copies of them are marked."""
+        return self._with_copies_marked(name, data).shifted(self._offsets[name], self.folds[0].data)
+
+    def _with_copies_marked(self, name: str, data: RankingSet) -> RankingSet:
+        """A copy joins its original's group, so that neither is shown to the other as an example."""
+        train = RankingSet.concat([part.data for part in self.folds])
+        folds = pd.concat(pd.Series(part.fold, part.data.queries.index) for part in self.folds).sort_index()
+        pairs = find_copies(data, train, folds.to_numpy(), self._content)
+        if pairs.empty:
+            return data
+        found = pd.DataFrame(
+            {
+                "fold": folds.to_numpy()[pairs["original"]],
+                "group": train.queries["group"].to_numpy()[pairs["original"]],
+            },
+            index=data.queries.index[pairs["copy"]],
+        )
+        copy_folds = found["fold"].groupby(level=0).unique().map(lambda own: " ".join(map(str, sorted(own))))
+        say(
+            f"{name}: {len(copy_folds):,} of {len(data.queries):,} rows repeat training queries, "
+            "and stay out of the folds that validate those"
+        )
+        queries = data.queries.assign(copy_folds=copy_folds.reindex(data.queries.index, fill_value=""))
+        queries.loc[copy_folds.index, "group"] = found["group"].groupby(level=0).first()
+        return replace(data, queries=queries)
+
+
+def _content_fields(graph: Graph, data: RankingSet) -> dict[Side, list[str]]:
+    """The text fields that the task's wording or a stage reads. Others may be ids, which a copy needn't keep."""
+    templates = [Template(graph.recipe.plugin.wording[side], side) for side in SIDES]
+    templates += [template for name in graph.order for template, _ in graph.stages[name].fit_templates()]
+    read = {slot.field for template in templates for slot in template.slots}
+    return {
+        side: [field for field in data.fields(side) if field in read and field not in data.numbers(side)]
+        for side in SIDES
+    }
 
 
 def _offsets(names: list[str]) -> dict[str, int]:

@@ -49,7 +49,9 @@ def plan(recipe: str | Path, *overrides: str, probe: bool = False, **settings: A
     fitting = None
     if loaded.data and not absent:
         fitting = Fitting(graph, TrainingData(graph), Cache(loaded.cache))
+        graph = fitting.graph  # which knows the sets that repeat training queries
     else:
+        graph.check_folds()
         _check_fields_alone(graph)
     lacking += absent + ([] if loaded.data else ["say where the data is, with data=DIR."])
     if probe and lacking:

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -17,7 +17,7 @@ from rankstack.core.scores import Scores, shard_file
 from rankstack.core.settings import Affects
 from rankstack.core.shard import Shard
 from rankstack.graph import Graph
-from rankstack.parts import TEST, Part
+from rankstack.parts import Part
 from rankstack.recipe import about
 from rankstack.stages.base import Model, Stage
 from rankstack.stages.mixing import mean_of_folds
@@ -52,15 +52,17 @@ class Scoring:
 
     def keys(self, name: str, part: Part, for_training: bool, with_hardware: bool = True) -> list[str]:
         """One for each model that scores the part. Fit keys leave out the hardware, which only rounds."""
-        if (known := (name, part.key, part.blind_to, for_training, with_hardware)) not in self._keys:
+        known = (name, part.key, part.is_training, part.blind_to, part.also_blind_to, for_training, with_hardware)
+        if known not in self._keys:
             stage = self.graph.stages[name].view(for_training)
-            read = [self.keys(each, part, for_training, with_hardware) for each in self.graph.reads(name)]
+            read = [self.keys(*each, for_training, with_hardware) for each in self._reads(name, part).items()]
             common = (
                 stage.config.affecting(Affects.SCORING),
                 part.key,
                 read,
                 with_hardware and self._hardware(stage),
-                part.name == TEST and stage.test_fingerprint(),
+                part.is_training,
+                not part.is_training and stage.test_fingerprint(),
             )
             self._keys[known] = [digest(model.key, common) for model in self.models(name, part)]
         return self._keys[known]
@@ -100,13 +102,13 @@ class Scoring:
         def read(number: int) -> Shard:
             kinds = {name: Scores if self.graph.stages[name].makes == "scores" else Field for name in folders}
             results = {name: kinds[name].read(folder, number) for name, folder in folders.items()}
-            return Shard.of(part.shards[number], results, part.fold)
+            return Shard.of(part.shards[number], results, part.fold, part.is_training)
 
         return read
 
     def inputs(self, name: str, part: Part, for_training: bool = False) -> Callable[[int], Shard]:
         """Reads a shard with all that the stage reads when it is applied."""
-        return self.reader(dict.fromkeys(self.graph.reads(name), part), part, for_training)
+        return self.reader(self._reads(name, part), part, for_training)
 
     def release(self) -> None:
         """Free the loaded model's memory, and that of the processes that scored."""
@@ -141,6 +143,12 @@ class Scoring:
                     (Scores.empty() if nothing_to_rank else model(read(number).without_labels())).write(result, number)
                 bar.update(size)
         return loading
+
+    def _reads(self, name: str, part: Part) -> dict[str, Part]:
+        """The stages that this one reads, each with the part as it is to be scored."""
+        if part.also_blind_to is not None and not self.graph.scores_per_pair_of_folds(name):
+            part = replace(part, also_blind_to=None)
+        return dict.fromkeys(self.graph.reads(name), part)
 
     def _hardware(self, stage: Stage[Any]) -> tuple[str, str, str] | None:
         runtime, precision = self.runtime, str(self.runtime.dtype)

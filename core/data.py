@@ -16,7 +16,7 @@ from rankstack.core.files import digest
 Side = Literal["query", "item"]
 
 SIDES: tuple[Side, ...] = ("query", "item")
-BOOKKEEPING = ("id", "pool", "pool_id", "group", "siblings", "siblings_id", "weight", "sources", "row")
+BOOKKEEPING = ("id", "pool", "pool_id", "group", "siblings", "siblings_id", "weight", "sources", "copy_folds", "row")
 QUERIES_A_SHARD = 2048
 PAIRS_A_SHARD = 500_000
 

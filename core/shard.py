@@ -16,19 +16,23 @@ class Shard:
     data: RankingSet
     inputs: Mapping[str, Scores] = field(default_factory=dict)
     fold: int | None = None  # set where the rows all come from one fold of the training set
-    is_training: bool = False  # whether models may have been fitted on these rows: a fold, or an external set
+    is_training: bool = False  # whether models may have been fitted on these rows: a fold, or an added set
 
     @classmethod
-    def of(cls, data: RankingSet, results: Mapping[str, Scores | Field], fold: int | None = None) -> Self:
+    def of(
+        cls, data: RankingSet, results: Mapping[str, Scores | Field], fold: int | None = None, is_training: bool = False
+    ) -> Self:
         """From what earlier stages made of this data. Their text joins it under their names."""
         for name, result in results.items():
             data = result.added_to(data, name) if isinstance(result, Field) else data
-        return cls(data, {name: result for name, result in results.items() if isinstance(result, Scores)}, fold)
+        inputs = {name: result for name, result in results.items() if isinstance(result, Scores)}
+        return cls(data, inputs, fold, is_training)
 
     @classmethod
     def concat(cls, shards: Sequence[Self]) -> Self:
         inputs = {name: Scores.concat([shard.inputs[name] for shard in shards]) for name in shards[0].inputs}
-        return cls(RankingSet.concat([shard.data for shard in shards]), inputs)
+        data = RankingSet.concat([shard.data for shard in shards])
+        return cls(data, inputs, is_training=any(shard.is_training for shard in shards))
 
     def select(self, keep: Any) -> Self:
         """The queries where the mask `keep` holds."""

@@ -56,7 +56,7 @@ class Examples:
         self.table.to_parquet(folder / FILE, index=False)
 
     def drafts(self, data: RankingSet, pairs: pd.DataFrame, training: bool) -> list[Draft]:
-        """In training a query never sees its own group, just as no validation or test query can."""
+        """A training row never sees its own group. A test row's may only share an id with one, so it hides nothing."""
         groups = data.column("query", "group", pairs["query"])
         drafts = []
         for item, own_group in zip(data.column("item", "id", pairs["item"]), groups, strict=True):

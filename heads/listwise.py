@@ -44,6 +44,7 @@ class ListwiseConfig(PromptedConfig):
 
 class Listwise(PromptedReranker[ListwiseConfig]):
     Config = ListwiseConfig
+    version = 2
 
     def __init__(self, config: ListwiseConfig, setup: Setup) -> None:
         super().__init__(config, setup)
@@ -95,7 +96,7 @@ class Listwise(PromptedReranker[ListwiseConfig]):
         windows = {row: np.arange(len(slate.items))[-size:] for row, slate in enumerate(slates)}
         carried: dict[int, Array] = {}
         while windows:
-            answers = self._ask(shard.data, [_showing(slates[row], window) for row, window in windows.items()])
+            answers = self._ask(shard, [_showing(slates[row], window) for row, window in windows.items()])
             following = {}
             for (row, window), answer in zip(windows.items(), answers, strict=True):
                 if row in carried:  # the items that both windows showed put their logits on one scale
@@ -107,11 +108,11 @@ class Listwise(PromptedReranker[ListwiseConfig]):
             windows = following
         return Verdict(pairs_of(slates, np.concatenate(logits)))
 
-    def _ask(self, data: RankingSet, slates: list[Slate]) -> list[Array]:
+    def _ask(self, shard: Shard, slates: list[Slate]) -> list[Array]:
         """Each option's log-probability, averaged over the orders."""
         orders = [[_order(len(slate.items), nth) for nth in range(self.config.orders)] for slate in slates]
         shown = [_showing(slate, order) for slate, own in zip(slates, orders, strict=True) for order in own]
-        answers = iter(self.logits(self.sequences(data, shown, training=False), shown))
+        answers = iter(self.logits(self.sequences(shard.data, shown, shard.is_training), shown))
         return [
             logsumexp(
                 [next(answers).log_softmax(0).cpu().numpy()[np.argsort(order)] for order in own], axis=0, b=1 / len(own)

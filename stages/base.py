@@ -134,6 +134,8 @@ class Stage(ABC, Generic[ConfigT]):
     """Whether it trains once, on out-of-fold rows only, and cross-validates by itself."""
     learns_labels: ClassVar[bool] = True
     """Whether training on a row spoils that row for validation."""
+    memorises_labels: ClassVar[bool] = False
+    """Whether its model is a record of its training labels, each of which a later stage could read off its scores."""
     saves_vectors: ClassVar[bool] = False
     """Whether its model holds vectors of its inputs, which no other model's can be compared with."""
 

@@ -59,6 +59,7 @@ class BlendConfig(RecallConfig):
 
 class Blend(Stage[BlendConfig]):
     Config = BlendConfig
+    memorises_labels = True
 
     @property
     def inputs(self) -> list[str]:

@@ -1,5 +1,7 @@
 """Fuses earlier stages with gradient-boosted trees."""
 
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -47,10 +49,18 @@ class GbdtConfig(RerankConfig):
         return {name: each for name, each in (("lightgbm", self.lightgbm), ("catboost", self.catboost)) if each}
 
 
+@dataclass(frozen=True, kw_only=True)
+class NestedJob(Job):
+    """For a stage that cross-validates by itself, where one fold's features hold the other folds' labels."""
+
+    shards_without: Callable[[int], Iterator[Shard]]  # the other folds, scored by models that left this one out too
+
+
 class Gbdt(Stage[GbdtConfig]):
     """The trees correct a baseline: the first input's position, or the best product of all inputs' probabilities."""
 
     Config = GbdtConfig
+    version = 2
     fuses = True
 
     @property
@@ -68,23 +78,22 @@ class Gbdt(Stage[GbdtConfig]):
     def fit(self, job: Job, folder: Path) -> None:
         config = self.config.view(for_training=True)
         share = config.max_rows / (job.size * (config.train_depth if config.target == "rank" else 1))
-        described = [_training_rows(config, shard, share) for shard in job.shards()]
-        features, facts, groups = (pd.concat(tables, ignore_index=True) for tables in zip(*described, strict=True))
-        del described
+        names, matrix, facts, groups = _training_table(config, job.shards(), share)
         groups = groups.drop_duplicates("group").set_index("group")["fold"]
         if groups.nunique() == 1:
             if len(groups) < 2:
                 raise UserError("the hold-out has one group, too few to cross-validate. Lower split.folds.")
             groups[:] = assign_folds(groups.index.to_series(), min(config.inner_folds, len(groups)))
 
-        names, matrix = list(features), features.to_numpy()
-        del features
-        folds, mixes, importances = facts["group"].map(groups).to_numpy(), {}, []
+        mixes, importances = {}, []
         with progress(job.title, groups.nunique() * len(config.libraries), "models") as bar:
             for fold in sorted(groups.unique()):
-                if not (folds != fold).any():
+                if isinstance(job, NestedJob):
+                    names, matrix, facts, _ = _training_table(config, job.shards_without(fold), share)
+                others = facts["group"].map(groups).to_numpy() != fold
+                if not others.any():
                     raise UserError("too few right answers are among the candidates. Raise train_depth.")
-                rows, mixes[str(fold)] = _with_baseline(config, names, matrix[folds != fold], facts[folds != fold])
+                rows, mixes[str(fold)] = _with_baseline(config, names, matrix[others], facts[others])
                 for name, library in config.libraries.items():
                     gains = library.fit(rows, job.seed, folder / f"{name}-{fold}{library.suffix}")
                     importances.append(library.weight * gains / (gains.sum() or 1))
@@ -141,6 +150,16 @@ def _describe(config: GbdtConfig, shard: Shard) -> tuple[pd.DataFrame, pd.DataFr
         return pair_features(shard.data, inputs, pairs), pairs
     queries = pairs[["query"]].drop_duplicates(ignore_index=True)
     return query_features(shard.data, inputs).loc[queries["query"]], queries
+
+
+def _training_table(
+    config: GbdtConfig, shards: Iterator[Shard], share: float
+) -> tuple[list[str], Array, pd.DataFrame, pd.DataFrame]:
+    """The `_training_rows` of all shards, with the features as their names and a matrix."""
+    described = [_training_rows(config, shard, share) for shard in shards]
+    features, facts, groups = (pd.concat(tables, ignore_index=True) for tables in zip(*described, strict=True))
+    del described
+    return list(features), features.to_numpy(), facts, groups
 
 
 def _training_rows(config: GbdtConfig, shard: Shard, share: float) -> tuple[pd.DataFrame, pd.DataFrame, pd.DataFrame]:

@@ -39,7 +39,9 @@ class NeighboursConfig(RecallConfig):
 
 class Neighbours(Stage[NeighboursConfig]):
     Config = NeighboursConfig
+    version = 2
     saves_vectors = True
+    memorises_labels = True
 
     @property
     def inputs(self) -> list[str]:
@@ -88,7 +90,7 @@ class Recollection(Model):
 
         def nearest(block: Tensor, cosines: Tensor, groups: Tensor) -> Tensor:
             # A training row mustn't meet its own group, which no new query will.
-            hidden = (answers < 0) | ((groups[:, None] == example_groups) & (shard.fold is not None))
+            hidden = (answers < 0) | ((groups[:, None] == example_groups) & shard.is_training)
             nearness = (block @ self.examples.T).masked_fill_(hidden, -torch.inf)
             return cosines.scatter_reduce(1, answers.clamp(min=0).expand(len(block), -1), nearness, "amax")
 

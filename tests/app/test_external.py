@@ -1,8 +1,14 @@
+import re
+from pathlib import Path
+
 import pandas as pd
 import pytest
 
 import rankstack
-from tests.support.planted import CUES, NAMES, write_ai4code
+from rankstack.stages.neighbours import Recollection
+from tests.support.building import task
+from tests.support.planted import CUES, NAMES, write_ai4code, write_eedi
+from tests.support.server import completion, serving
 
 ROWS = pd.DataFrame(
     {"Wrong": [f"B.{cue}" for cue in CUES[:30]], "Right": "A.riry", "label": range(30), "from": range(30)}
@@ -84,3 +90,74 @@ def test_a_label_outside_the_catalogue_is_refused(run, tiny):
     ROWS.assign(label=99).to_csv("more.csv")
     with pytest.raises(rankstack.UserError, match="row 2: label '99' is not in the catalogue"):
         run({"recall": phase(tiny, "more")}, sets={"more": {"path": "more.csv"} | MAPPING})
+
+
+@pytest.mark.parametrize(("task", "write"), [("eedi", write_eedi), ("ai4code", write_ai4code)])
+def test_copies_leave_the_folds_that_validate_them(run, tiny, planted, trained_on, tmp_path, capsys, task, write):
+    settings = {"task": task, "sets": {"more": {"path": str(write(tmp_path / "more"))}}, "split": {"folds": 3}}
+    result = run({"recall": phase(tiny, "more")}, **settings)
+    folds = pd.read_csv(result.folder / "folds.csv")
+    assert f"more: {len(folds)} of {len(folds)} rows repeat training queries" in capsys.readouterr().err
+    assert [set(data.queries["id"]) for data in trained_on] == [
+        set(folds["query_id"][folds["fold"] != fold]) for fold in range(3)
+    ]
+    assert rankstack.predict(result.folder, data=planted[task]).path.read_text() == result.submission.read_text()
+
+
+@pytest.mark.parametrize(("task", "write"), [("eedi", write_eedi), ("ai4code", write_ai4code)])
+@pytest.mark.parametrize(("seed", "folds"), [(0, "0, 1, 2"), (1, "")])
+def test_only_a_set_with_copies_makes_a_stage_train_per_fold(recipe, tiny, tmp_path, task, write, seed, folds):
+    sets = {"more": {"path": str(write(tmp_path / "more", seed=seed))}}
+    path = recipe({"recall": phase(tiny, "more")}, task=task, sets=sets, split={"folds": 3})
+    assert rankstack.plan(path).stages[0]["folds"] == folds
+
+
+@pytest.mark.parametrize("name", ["test", "training"])
+def test_a_sets_name_changes_nothing(run, tiny, name):
+    ROWS.to_csv("more.csv")
+
+    def outcome(name):
+        stages = {"real": phase(tiny, "train", final="refit"), "student": phase(tiny, name)}
+        overrides = ["stages.student.train.negatives.stage=real", f"cache=cache-{name}"]
+        result = run(stages, *overrides, sets={name: {"path": "more.csv"} | MAPPING})
+        real = result.metrics["stages"]["real"]
+        models = list(Path(f"cache-{name}").glob("entries/*/history.json"))
+        return result.metric, real["test_seconds"], len(models)
+
+    assert outcome(name) == outcome("more")
+
+
+def test_a_sets_rows_are_not_their_own_neighbours(run, tiny, monkeypatch):
+    ROWS.to_csv("more.csv")
+    best, real = {}, Recollection.__call__
+
+    def call(self, shard):
+        best[shard.data.queries["id"].iloc[0][:4]] = (scores := real(self, shard)).pairs["score"].max()
+        return scores
+
+    monkeypatch.setattr(Recollection, "__call__", call)
+    stages = {
+        "towers": phase(tiny, train=None, keep_vectors=True),
+        "near": {"kind": "neighbours", "input": "towers", "data": ["more"], "nearest": 1e6, "hub": 0},
+        "student": phase(tiny, "more"),
+    }
+    run(stages, "stages.student.train.teacher.stage=near", sets={"more": {"path": "more.csv"} | MAPPING})
+    assert best["more"] < 1 - 1e-4
+
+
+def test_a_generated_row_that_repeats_a_validation_query_does_not_train(run, tiny, planted, trained_on):
+    queries = task("eedi").read_train(planted["eedi"]).queries
+    fields = ["subject", "construct", "question", "correct", "answer"]
+    replies = ["".join(f"<{field}>{row[field]}</{field}>" for field in fields) for _, row in queries.iterrows()]
+
+    def script(prompt, _):
+        if (item := NAMES.index(re.findall(r"answer is: (\w+)", prompt)[-1])) < 20:
+            return completion(replies[7 * item])
+        return completion(replies[0].replace("</", f" new {item}</"))
+
+    with serving(script) as server:
+        made = {"kind": "synthesize", "api": {"model": "m", "base_url": server.url}, "per_item": [1]}
+        made["fields"] = dict.fromkeys(fields, "some words")
+        result = run({"test": made, "recall": phase(tiny, "test")})
+    assert result.metrics["stages"]["test"]["reports"][0]["kept"] > 10
+    assert sorted(trained_on[0].queries["question"].str[-6:]) == [f"new {item}" for item in range(20, 30)]
