@@ -54,6 +54,7 @@ class ItemText(Settings):
 
 
 def read_set(name: str, config: ExternalSet, folder: Path, task: Task[Any], train: RankingSet) -> RankingSet:
+    """`train` is the task's own data, whose ids and fields the set refers to."""
     path = folder / config.path.expanduser()
     if not config.columns:
         return task.read_train(path).labelled()
@@ -70,7 +71,7 @@ def read_set(name: str, config: ExternalSet, folder: Path, task: Task[Any], trai
     rows = rows.apply(task.clean)
     rows["item"], own_items = _answers(name, config, table, train)
     if config.source:
-        rows["sources"] = table.ids(config.source, optional=True)
+        rows["sources"] = table.ids(config.source, optional=True, among=_as_they_are(train.queries["id"]))
 
     unlabelled = rows["item"] == ""
     repeated = (rows[config.distinct].nunique(axis=1) < len(config.distinct)) & ~unlabelled
@@ -92,9 +93,9 @@ def as_training_set(
     return RankingSet.build(queries, items, pd.DataFrame({"query": ids, "item": rows["item"].to_numpy()}))
 
 
-def read_item_text(config: ItemText, folder: Path) -> pd.Series:
+def read_item_text(config: ItemText, folder: Path, items: pd.Series) -> pd.Series:
     table = read_table(folder / config.path.expanduser(), [config.id, config.column])
-    return table.rows[config.column].str.strip().set_axis(table.ids(config.id, unique=True))
+    return table.rows[config.column].str.strip().set_axis(table.ids(config.id, unique=True, among=_as_they_are(items)))
 
 
 def with_item_text(data: RankingSet, texts: dict[str, pd.Series], keep_given: bool = False) -> RankingSet:
@@ -109,7 +110,9 @@ def with_item_text(data: RankingSet, texts: dict[str, pd.Series], keep_given: bo
 
 def _answers(name: str, config: ExternalSet, table: Table, train: RankingSet) -> tuple[pd.Series, pd.DataFrame | None]:
     """Each row's item id, and the items that the catalogue lacks."""
-    ids = table.ids(config.item, optional=True) if config.item else pd.Series("", table.rows.index)
+    ids = pd.Series("", table.rows.index)
+    if config.item:
+        ids = table.ids(config.item, optional=True, among=_as_they_are(train.items["id"]))
     known = ids.isin(train.items["id"])
     if not config.item_columns:
         table.refuse(~known & (ids != ""), config.item or "", "is not in the catalogue. Map its text in item_columns.")
@@ -118,6 +121,11 @@ def _answers(name: str, config: ExternalSet, table: Table, train: RankingSet) ->
     own = ~known & (texts != "").any(axis=1)
     texts["id"] = [f"{name}:{digest(*row)}" for row in texts.itertuples(index=False)]  # equal text, one item
     return ids.where(known, texts["id"].where(own, "")), texts[own].drop_duplicates("id")
+
+
+def _as_they_are(ids: pd.Series) -> dict[str, str]:
+    """So that a CSV's 2.0 is the id `2.0` where there is one."""
+    return dict(zip(ids, ids, strict=True))
 
 
 def _check_fields(train: RankingSet, side: Side, mapping: dict[str, str]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from rankstack import registry
 from rankstack.cache import Builder, Cache
 from rankstack.core.errors import UserError
 from rankstack.core.files import content_digest, digest
@@ -177,6 +178,7 @@ class Fitting:
         rows = self._row_keys(name, left_out)
         return digest(
             stage.version,
+            registry.task_version(self.graph.recipe.task["name"]),
             stage.config.affecting(Affects.MODEL),
             self._fingerprints[name],
             rows and self._seed(name),

@@ -13,6 +13,10 @@ def _from_format_1(manifest: Manifest) -> None:
     for stage in recipe["stages"].values():
         if stage["kind"] == "lexical":  # its templates were saved with their budgets
             stage |= {"tokenizer": "simple", "language": "english", "stem": False, "k1": 1.5, "b": 0.75}
+        if stage["kind"] == "two_tower":
+            stage |= {"similarity": "cosine", "append_eos": True}
+        if stage["kind"] == "pairwise":  # its readout and answers were saved
+            stage |= {"prompt": "", "token_types": True}
         if is_deep and "train_depth" in stage and "gate" not in stage:  # a search, which didn't follow task.depth
             stage["depth"] = stage.get("depth") or stage["train_depth"] or 100
 

@@ -65,11 +65,11 @@ class TrainingData:
     def __init__(self, graph: Graph) -> None:
         self.recipe = recipe = graph.recipe
         self.extra = recipe.extra or Path()
+        everything = recipe.plugin.read_train(recipe.data_path)
         self.item_text = {}
         for field, config in recipe.item_text.items():
             with about(f"item_text.{field}"):
-                self.item_text[field] = external.read_item_text(config, self.extra)
-        everything = recipe.plugin.read_train(recipe.data_path)
+                self.item_text[field] = external.read_item_text(config, self.extra, everything.items["id"])
         self.text_key = everything.digest
         everything = external.with_item_text(everything, self.item_text)
         for field, texts in self.item_text.items():
@@ -94,7 +94,7 @@ class TrainingData:
         self.sets = {}
         for name in sorted(used & recipe.sets.keys()):
             with about(f"sets.{name}"):
-                rows = external.read_set(name, recipe.sets[name], self.extra, recipe.plugin, self.folds[0].data)
+                rows = external.read_set(name, recipe.sets[name], self.extra, recipe.plugin, everything)
                 rows = self._added(name, external.with_item_text(rows, self.item_text))
                 self.sets[name] = Part.of(f"set {name}", rows, is_training=True)
                 self.may_train(rows, [0])  # to refuse an unknown source now

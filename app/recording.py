@@ -6,6 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import yaml
 
@@ -77,7 +78,9 @@ def _write_data(fitting: Fitting, folder: Path) -> None:
     write_csv(folds, folder / FOLDS)
     _write_table(folds, folder / EXACT_FOLDS)
     if (data := fitting.data.folds[0].data).shared:
-        _write_table(data.items[["id", *data.fields("item")]].reset_index(drop=True), folder / CATALOGUE)
+        items = data.items[["id", *data.fields("item")]]
+        by_id = np.lexsort((items["id"], items["id"].str.len()))  # d2 before d10
+        _write_table(items.iloc[by_id].reset_index(drop=True), folder / CATALOGUE)
     for field, texts in fitting.data.item_text.items():
         _write_table(texts.to_frame("text"), folder / "item_text" / f"{field}.parquet")
     for name in fitting.graph.order:

@@ -27,7 +27,7 @@ CATALOGUE, METRICS = "catalogue.parquet", "metrics.json"
 FOLDS, EXACT_FOLDS = "folds.csv", "folds.parquet"
 FILES = ("config.yaml", METRICS, FOLDS, EXACT_FOLDS, CATALOGUE)
 FOLDERS = ("generated", "item_text", "models", "scores", "validation")
-TRAVELLING = ("device", "precision", "batch_tokens", "quantize_to_fit")  # the rest of a runtime describes one machine
+TRAVELLING = ("device", "precision", "batch_tokens", "quantize_to_fit", "fast_paths")  # the rest describe one machine
 NEEDED_TO_PREDICT = ("models/", "item_text/", "base/")
 
 

@@ -152,6 +152,8 @@ class Scoring:
 
     def _hardware(self, stage: Stage[Any]) -> tuple[str, str, str] | None:
         runtime, precision = self.runtime, str(self.runtime.dtype)
+        if not runtime.fast_paths:
+            precision += ", plain"
         if runtime.quantize_to_fit:
             precision += f" in {runtime.process_count} x {runtime.card_bytes}"
         return (stage.backbone.engine, runtime.device_type, precision) if stage.backbone else None

@@ -54,7 +54,7 @@ class WriterConfig(Settings):
             self.api.key()
         if self.backbone:
             self.backbone.check_extras()
-            Tokenizer(Checkpoint(self.backbone))  # better to fail now than after the stages before it
+            Tokenizer(Checkpoint(self.backbone)).chat([])  # better to fail now than after the stages before it
 
     def author(self) -> object:
         """Names whatever decides a stage's text, besides its prompts and sampling."""

@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 from torch import Tensor
 
 from rankstack.backbones.checkpoint import Checkpoint
-from rankstack.backbones.decoder import load_engine
+from rankstack.backbones.decoder import language_model_class, load_engine
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
 from rankstack.core.arrays import Array
 from rankstack.core.data import RankingSet
@@ -40,6 +40,12 @@ class ListwiseConfig(PromptedConfig):
         if self.min_options > self.options or (self.carried or 0) >= self.options:
             raise ValueError("min_options may be at most options, and carried must be below it.")
         return self
+
+    def check_checkpoint(self, checkpoint: Checkpoint, trained: bool) -> None:
+        language_model_class(checkpoint)
+        tokenizer = Tokenizer(checkpoint)
+        tokenizer.single_tokens(list(LETTERS[: self.options]))
+        tokenizer.chat([])
 
 
 class Listwise(PromptedReranker[ListwiseConfig]):

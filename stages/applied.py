@@ -47,10 +47,12 @@ class Recall(HeadModel):
         scores = search_vectors(data, queries, items, float(self.head.temperature()), self.config.listed(data))
         if not self.keeps_vectors:
             return scores
+        # Later stages take the dot products of kept vectors for cosines.
+        kept = [torch.nn.functional.normalize(vectors).cpu().numpy() for vectors in (queries, items)]
         return replace(
             scores,
-            query_vectors=pd.DataFrame(queries.cpu().numpy(), data.queries.index),
-            item_vectors=pd.DataFrame(items.cpu().numpy(), data.items.index),
+            query_vectors=pd.DataFrame(kept[0], data.queries.index),
+            item_vectors=pd.DataFrame(kept[1], data.items.index),
         )
 
     def prompts(self, shard: Shard) -> list[Tokens]:

@@ -17,6 +17,7 @@ from rankstack.core.files import read_json, write_json
 from rankstack.core.progress import progress
 from rankstack.core.scores import Scores
 from rankstack.core.shard import Shard
+from rankstack.core.spreadsheets import write_csv
 from rankstack.stages.base import TRAIN, Job, Model, RerankConfig, Stage
 from rankstack.stages.features import pair_features, query_features
 from rankstack.stages.shortlist import merge, shortlist
@@ -100,7 +101,7 @@ class Gbdt(Stage[GbdtConfig]):
                     bar.update()
         write_json(folder / MANIFEST, {"features": names, "mixes": mixes, "folds": groups.astype(str).to_dict()})
         total = pd.Series(np.sum(importances, 0), pd.Index(names, name="feature"), name="importance")
-        (total / (total.sum() or 1)).sort_values(ascending=False).to_csv(folder / IMPORTANCES)
+        write_csv((total / (total.sum() or 1)).sort_values(ascending=False).reset_index(), folder / IMPORTANCES)
 
     def load(self, folder: Path, runtime: Runtime) -> Model:
         return Fusion(self.config, folder)

@@ -16,6 +16,7 @@ from rankstack.core.files import content_digest
 from rankstack.core.scores import PAIR_TYPES, Scores
 from rankstack.core.settings import Affects, Location
 from rankstack.core.shard import Shard
+from rankstack.core.spreadsheets import unescape
 from rankstack.core.tables import Table, read_table
 from rankstack.stages.base import Model, RecallConfig, Stage
 
@@ -118,5 +119,5 @@ def _with_ids(table: Table, data: RankingSet) -> Table:
     ids = {}
     for side in SIDES:
         written = table.rows[f"{side}_written"]
-        ids[f"{side}_id"] = written.where(written.isin(data.table(side)["id"]), table.rows[f"{side}_id"])
+        ids[f"{side}_id"] = written.where(written.isin(data.table(side)["id"]), table.rows[f"{side}_id"].map(unescape))
     return Table(table.path, table.rows.assign(**ids))

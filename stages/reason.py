@@ -66,8 +66,7 @@ class Reason(Stage[ReasonConfig]):
 
     def check_environment(self) -> None:
         super().check_environment()
-        if self.config.api:
-            self.config.api.key()
+        self.config.check_environment()
 
     @property
     def can_skip(self) -> bool:

@@ -30,7 +30,7 @@ class Judge(WriterConfig):
 
 class SynthesizeConfig(WriterConfig, Wanted, StageConfig):
     max_new_tokens: PositiveInt = 768
-    temperature: NonNegativeFloat = 0.8
+    temperature: NonNegativeFloat | None = 0.8
     instruction: str
     """Opens the prompt. The task supplies one."""
     item: str

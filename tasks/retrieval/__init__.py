@@ -10,6 +10,7 @@ from rankstack.core import metrics
 from rankstack.core.data import RankingSet
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects, Settings
+from rankstack.core.spreadsheets import write_csv
 from rankstack.core.task import Task
 from rankstack.tasks.retrieval.layouts import Folder
 
@@ -91,7 +92,7 @@ class Retrieval(Task[RetrievalConfig]):
 
     def write(self, submission: pd.DataFrame, source: Path, path: Path, name: str) -> None:
         if name.endswith(".csv"):
-            super().write(submission, source, path, name)
+            write_csv(submission, path)
         else:
             rows = submission.itertuples(index=False)
             with path.open("w", encoding="utf-8", newline="\n") as file:
