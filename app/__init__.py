@@ -4,34 +4,23 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rankstack.comparing import compare
+    from rankstack.commands.cache import cache_usage
+    from rankstack.commands.compare import compare
+    from rankstack.commands.export import export
+    from rankstack.commands.join import join
+    from rankstack.commands.load import Ranker, load
+    from rankstack.commands.plan import plan
+    from rankstack.commands.predict import predict
+    from rankstack.commands.run import run
     from rankstack.core.errors import UserError
-    from rankstack.exporting import export
-    from rankstack.housekeeping import cache_usage
-    from rankstack.launching import join
-    from rankstack.planning import plan
-    from rankstack.predicting import predict
-    from rankstack.ranking import Ranker, load
-    from rankstack.running import run
 
 __all__ = ["Ranker", "UserError", "cache_usage", "compare", "export", "join", "load", "plan", "predict", "run"]
 
-# Imported on first use, so that `rankstack --help` doesn't wait for torch.
-_HOMES = {
-    "Ranker": "ranking",
-    "UserError": "core.errors",
-    "cache_usage": "housekeeping",
-    "compare": "comparing",
-    "export": "exporting",
-    "join": "launching",
-    "load": "ranking",
-    "plan": "planning",
-    "predict": "predicting",
-    "run": "running",
-}
+# ImportModel on first use, so that `rankstack --help` doesn't wait for torch. Other names are their modules'.
+_HOMES = {"Ranker": "commands.load", "UserError": "core.errors", "cache_usage": "commands.cache"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module 'rankstack' has no attribute '{name}'")
-    return getattr(import_module(f"rankstack.{_HOMES[name]}"), name)
+    return getattr(import_module("rankstack." + _HOMES.get(name, f"commands.{name}")), name)

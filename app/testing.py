@@ -8,15 +8,15 @@ import numpy as np
 import pandas as pd
 import yaml
 
-from rankstack import layering
-from rankstack.core.arrays import Runs, pair_keys
+from rankstack.commands.predict import predict
+from rankstack.commands.run import Run, run
+from rankstack.core.arrays import Segments, pair_keys
 from rankstack.core.data import RankingSet
 from rankstack.core.metrics import pooled
 from rankstack.core.scores import Scores
 from rankstack.core.task import Task
-from rankstack.predicting import predict
-from rankstack.recipe import SAMPLE, Recipe
-from rankstack.running import Run, run
+from rankstack.recipes import loader
+from rankstack.recipes.schema import SAMPLE, Recipe
 
 RECALL = "recall"
 
@@ -78,7 +78,7 @@ def _recipe(task: dict[str, Any], data: str | Path, stages: dict[str, Any]) -> d
 
 
 def _run_and_predict(values: dict[str, Any], scratch: Path) -> Run:
-    (scratch / "recipe.yaml").write_text(yaml.safe_dump(layering.escaped(values), sort_keys=False), encoding="utf-8")
+    (scratch / "recipe.yaml").write_text(yaml.safe_dump(loader.escaped(values), sort_keys=False), encoding="utf-8")
     result = run(scratch / "recipe.yaml", output=scratch / "run", cache=scratch / "cache")
     if result.submission:
         again = predict(result.folder, data=values["data"], output=scratch / result.submission.name).path
@@ -99,9 +99,9 @@ def random_scores(data: RankingSet, seed: int = 0, bonus: float = 0) -> Scores:
     pairs = data.queries[["pool"]].reset_index().merge(data.items[["pool"]].reset_index(), on="pool")
     right = np.isin(pair_keys(pairs["query"], pairs["item"]), pair_keys(data.labels["query"], data.labels["item"]))
     logits = np.random.default_rng(seed).normal(size=len(pairs)) + bonus * right
-    return Scores.ranked(pairs["query"], pairs["item"], logits, Runs(pairs["query"].to_numpy()).softmax(logits))
+    return Scores.ranked(pairs["query"], pairs["item"], logits, Segments(pairs["query"].to_numpy()).softmax(logits))
 
 
-def _require(condition: object, complaint: str) -> None:
+def _require(condition: object, problem: str) -> None:
     if not condition:
-        raise AssertionError(complaint)
+        raise AssertionError(problem)

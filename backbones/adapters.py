@@ -220,13 +220,12 @@ def save_adapter(adapted: Any, whole: dict[str, torch.Tensor], base: tuple[str, 
 
 def write_for_causal_model(folder: Path, target: Path) -> None:
     """Copy an adapter under the layer names of a model with a language head, which are those that vLLM knows."""
-    read_adapter_config(folder, for_vllm=True)
     weights = {
         f"{PEFT_PREFIX}model.{key.removeprefix(PEFT_PREFIX).removeprefix('model.')}": tensor
         for key, tensor in load_file(folder / ADAPTER_WEIGHTS).items()
     }
-    if strangers := [key for key in weights if ".lora_" not in key or ".layers." not in key]:
-        raise UserError(f"vLLM can't serve this adapter, which also changes {strangers[0]}.")
+    if unknown_names := [key for key in weights if ".lora_" not in key or ".layers." not in key]:
+        raise UserError(f"vLLM can't serve this adapter, which also changes {unknown_names[0]}.")
     save_file(weights, target / ADAPTER_WEIGHTS)
     shutil.copy(folder / ADAPTER_CONFIG, target)
 

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from rankstack.backbones.adapters import ADAPTER_CONFIG, head_labels, read_adapter_config
+from rankstack.backbones.adapters import ADAPTER_CONFIG, head_labels
 from rankstack.backbones.config import BackboneConfig, model_file
 from rankstack.backbones.families import FAMILIES, Family, family_of
 from rankstack.core.errors import UserError
@@ -108,11 +108,6 @@ class Checkpoint:
             return labels
         classifies = any(name.endswith("ForSequenceClassification") for name in self.architecture.architectures or ())
         return int(self.architecture.num_labels) if classifies else None
-
-    def check(self) -> None:
-        """Refuse, without loading weights, an adapter that couldn't be applied as it was trained."""
-        if self.adapter:
-            read_adapter_config(self.adapter, for_vllm=self.config.engine == "vllm")
 
     def check_body(self) -> None:
         """Refuse a model that gives no token states for a text alone."""

@@ -17,7 +17,19 @@ class Package(NamedTuple):
 
 BITSANDBYTES, GPTQMODEL = Package("bitsandbytes", "bitsandbytes"), Package("gptqmodel", "gptq")
 QUANTISERS = {"nf4": BITSANDBYTES, "bitsandbytes": BITSANDBYTES, "awq": GPTQMODEL, "gptq": GPTQMODEL}
-ENGINE_MODULES = {"vllm": ["vllm"], "int8": ["onnxruntime", "onnxscript"]}  # each engine's extra has its name
+
+
+class EngineTraits(NamedTuple):
+    modules: tuple[str, ...] = ()  # that it needs. The extra that brings them has its name
+    quantizes: bool = False  # whole weights to NF4, as it loads them
+    reads_quantized: bool = False  # AWQ and GPTQ weights, with no other package
+
+
+ENGINE_TRAITS = {
+    "transformers": EngineTraits(quantizes=True),
+    "vllm": EngineTraits(("vllm",), reads_quantized=True),
+    "int8": EngineTraits(("onnxruntime", "onnxscript")),
+}
 
 
 class Lora(Settings):
@@ -55,13 +67,18 @@ class BackboneConfig(Settings):
 
     @model_validator(mode="after")
     def _suits_its_engine(self) -> Self:
-        if self.quantize and self.engine == "vllm":
-            raise ValueError("vLLM doesn't quantise as it loads. Give it an AWQ or GPTQ checkpoint, without quantize.")
-        if self.quantize and self.engine == "int8":
-            raise ValueError("engine=int8 starts from whole weights, so it can't go with quantize.")
+        if self.quantize and not self.engine_traits.quantizes:
+            advice = " Give it an AWQ or GPTQ checkpoint." if self.engine_traits.reads_quantized else ""
+            raise ValueError(
+                f"engine={self.engine} doesn't quantise as it loads, so it can't go with quantize.{advice}"
+            )
         if unknown := self.vllm.keys() - VLLM_ARGUMENTS:
             raise ValueError(f"vllm takes {', '.join(sorted(VLLM_ARGUMENTS))}; not {', '.join(sorted(unknown))}.")
         return self
+
+    @property
+    def engine_traits(self) -> EngineTraits:
+        return ENGINE_TRAITS[self.engine]
 
     @property
     def is_local(self) -> bool:
@@ -84,9 +101,10 @@ class BackboneConfig(Settings):
     def check_extras(self, trains: bool = False) -> None:
         if self.quantize:
             require_extra(*BITSANDBYTES, "backbone.quantize")
-        for module in ENGINE_MODULES.get(self.engine, ()):
+        for module in self.engine_traits.modules:
             require_extra(module, self.engine, f"backbone.engine={self.engine}")
-        if (trains or self.engine != "vllm") and (config_file := model_file(self.model, self.revision, "config.json")):
+        in_transformers = trains or not self.engine_traits.reads_quantized
+        if in_transformers and (config_file := model_file(self.model, self.revision, "config.json")):
             method = (read_json(config_file).get("quantization_config") or {}).get("quant_method")
             if method in QUANTISERS:
                 require_extra(*QUANTISERS[method], "loading quantised weights")

@@ -9,11 +9,10 @@ from torch import Tensor, nn
 
 from rankstack.backbones.chat import Chat, find_chat
 from rankstack.backbones.checkpoint import Checkpoint
-from rankstack.backbones.decoder import Decoder, load_engine
+from rankstack.backbones.engines import check_engine, load_engine
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.sbert_config import SbertConfig
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
-from rankstack.backbones.transformer import Transformer
 from rankstack.core.errors import UserError
 from rankstack.core.templates import Draft, Piece
 
@@ -46,8 +45,8 @@ class CrossEncoder:
         self._check_activation()
         self.chat = self._chat()
         self.answer_ids = self._answer_ids(answers)  # none for a classifier
-        if checkpoint.config.engine == "vllm" and len(self.answer_ids) != 2:
-            raise UserError("backbone.engine=vllm scores a pair only by a causal model's two answers.")
+        # Of one answer it takes the logit itself, as of a class, where of two a difference will do.
+        check_engine(checkpoint, "token_logits" if len(self.answer_ids) == 2 else "class_logits")
 
     def check_trained(self) -> None:
         """Refuse to score with a head that would start at random."""
@@ -58,9 +57,8 @@ class CrossEncoder:
 
     def load(self, runtime: Runtime, trainable: bool) -> None:
         checkpoint = self.checkpoint
-        self.backbone: Any
         if self.answer_ids:
-            self.backbone = load_engine(checkpoint, self.tokenizer, "tokens", runtime, trainable)
+            self.backbone = load_engine(checkpoint, self.tokenizer, "token_logits", runtime, trainable)
             return
         labels = 2 if checkpoint.trained_labels == 2 else 1
         if checkpoint.architecture.num_labels != labels:  # setting it forgets the labels' names
@@ -69,8 +67,7 @@ class CrossEncoder:
         if getattr(checkpoint.text_architecture, "pad_token_id", None) is None:
             checkpoint.text_architecture.pad_token_id = self.tokenizer.pad_id
         self.tokenizer.pad_id = checkpoint.text_architecture.pad_token_id
-        kind = Decoder if checkpoint.is_causal else Transformer
-        self.backbone = kind(checkpoint, self.tokenizer, "AutoModelForSequenceClassification", runtime, trainable)
+        self.backbone = load_engine(checkpoint, self.tokenizer, "class_logits", runtime, trainable)
         if self.backbone.untrained and not trainable:
             raise UserError(f"'{checkpoint.config.model}' is not a cross-encoder yet, so the stage has to train.")
         layers = [each for each in self.backbone.modules() if isinstance(each, nn.Linear)]

@@ -11,14 +11,13 @@ from torch import Tensor, nn
 
 from rankstack.backbones.chat import Chat, find_chat
 from rankstack.backbones.checkpoint import Checkpoint
-from rankstack.backbones.decoder import load_engine
+from rankstack.backbones.engines import check_engine, load_engine
+from rankstack.backbones.engines.base import Output
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.sbert_config import SbertConfig
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
-from rankstack.backbones.transformer import Transformer
 from rankstack.core.arrays import Array
 from rankstack.core.data import SIDES, Side
-from rankstack.core.errors import UserError
 from rankstack.core.templates import Draft, Piece
 
 Pooling = Literal["auto", "mean", "cls", "lasttoken", "attention", "lstm_attention"]
@@ -57,18 +56,12 @@ class Embedder(nn.Module):
         self._appends_eos = self._reads_last_token and append_eos
         if self._appends_eos:
             self.tokenizer.end_with_eos()
-        if checkpoint.config.engine == "vllm" and not (self._reads_last_token and not checkpoint.is_bidirectional):
-            raise UserError("backbone.engine=vllm embeds only with a causal model and last-token pooling.")
+        self._output: Output = "last_state" if self._reads_last_token else "token_states"
+        check_engine(checkpoint, self._output)
 
     def load(self, runtime: Runtime, trainable: bool) -> None:
         self.to(runtime.torch_device())
-        self.backbone: Any
-        if self._reads_last_token:
-            self.backbone = load_engine(self.checkpoint, self.tokenizer, "states", runtime, trainable)
-        else:
-            self.backbone = Transformer(
-                self.checkpoint, self.tokenizer, self.checkpoint.family.body, runtime, trainable
-            )
+        self.backbone = load_engine(self.checkpoint, self.tokenizer, self._output, runtime, trainable)
 
     def tokenise(self, drafts: Sequence[Draft], side: Side) -> list[Tokens]:
         limit = None if self.checkpoint.config.max_tokens else self.config.max_tokens(side)
@@ -83,10 +76,10 @@ class Embedder(nn.Module):
         return [each._replace(unpooled=unpooled) for each in sequences]
 
     def forward(self, sequences: Sequence[Tokens]) -> Tensor:
-        """Queries and items may come together."""
+        """[sequences, dimensions]. Queries and items may come together."""
 
         def pool(output: Any, mask: Tensor, group: Array) -> Tensor:
-            states = output.last_hidden_state.float().to(mask.device)
+            states = output.last_hidden_state.float().to(mask.device)  # [batch, tokens, width]
             lengths, own = np.unique([sequences[row].unpooled for row in group], return_inverse=True)
             ways = [self._pooled(states, mask, int(each)) for each in lengths]
             pooled: Tensor = ways[0] if len(ways) == 1 else torch.stack(ways)[own, np.arange(len(group))]

@@ -61,7 +61,7 @@ class Shape:
 
 
 def training_bytes(shape: Shape, runtime: Runtime, recomputing: bool) -> float:
-    """On each card, with a full micro-batch."""
+    """On each GPU, with a full micro-batch."""
     size, checkpoint = runtime.dtype.itemsize, shape.checkpoint
     state = 16 * shape.trained  # in float32: the weight, its gradient and two moments
     if checkpoint.config.lora:
@@ -78,29 +78,29 @@ def recomputes(checkpoint: Checkpoint, runtime: Runtime) -> bool:
     """Whether training uses gradient checkpointing: as the recipe says, or else only if it has to."""
     if (asked := checkpoint.config.gradient_checkpointing) is not None:
         return asked
-    return runtime.device_type == "cuda" and training_bytes(Shape(checkpoint), runtime, False) > runtime.card_bytes
+    return runtime.device_type == "cuda" and training_bytes(Shape(checkpoint), runtime, False) > runtime.gpu_bytes
 
 
 @dataclass(frozen=True)
 class Placement:
     """How a model scores."""
 
-    cards: int = 1  # that one copy is split across
+    gpus: int = 1  # that one replica is split across
     quantize: bool = False  # to 4 bits, though the recipe didn't ask
-    card_bytes: float = 0
+    gpu_bytes: float = 0
 
 
 def place(checkpoint: Checkpoint, runtime: Runtime) -> Placement:
-    """Full precision before 4 bits, and more copies before fewer. If nothing fits, the nearest miss."""
+    """Full precision before 4 bits, and more replicas before fewer. If nothing fits, the nearest miss."""
     if runtime.device_type == "cpu":
         return Placement()
     shape, size, total = Shape(checkpoint), runtime.dtype.itemsize, runtime.process_count
     working = CUDA_OVERHEAD + FRAGMENTATION * shape.layer_bytes(size) * runtime.batch_tokens
-    may_quantize = runtime.quantize_to_fit and not checkpoint.quantization and checkpoint.config.engine != "vllm"
+    may_quantize = runtime.quantize_to_fit and not checkpoint.quantization and checkpoint.config.engine_traits.quantizes
     adapter = 4 * shape.trained if checkpoint.config.lora else 0
     choices = []
     for quantize in (False, True) if may_quantize else (False,):
         weights = shape.weight_bytes(size, quantize or bool(checkpoint.quantization)) + adapter
-        splits = [cards for cards in range(1, total + 1) if total % cards == 0]
-        choices += [Placement(cards, quantize, working + weights / cards) for cards in splits]
-    return next((each for each in choices if each.card_bytes <= runtime.card_bytes), choices[-1])
+        splits = [gpus for gpus in range(1, total + 1) if total % gpus == 0]
+        choices += [Placement(gpus, quantize, working + weights / gpus) for gpus in splits]
+    return next((each for each in choices if each.gpu_bytes <= runtime.gpu_bytes), choices[-1])

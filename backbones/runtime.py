@@ -14,7 +14,7 @@ from rankstack.core.settings import Settings
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 GIB = 2**30
-RENTED_CARD_GIB = 79  # what `plan` assumes on a machine that has no GPU
+RENTED_GPU_GIB = 79  # what `plan` assumes on a machine that has no GPU
 
 Address = Annotated[str, Field(pattern=r"^[\w.-]+:\d{1,5}$")]
 
@@ -38,9 +38,9 @@ class Runtime(Settings):
     fsdp: bool = False
     """Spread each backbone's layers, with their gradients and optimiser state, over the training processes."""
     gpu_memory: PositiveFloat | None = None
-    """The GiB of a card to plan for, if not the card's own."""
+    """The GiB of a GPU to plan for, if not the GPU's own."""
     quantize_to_fit: bool = False
-    """Score in 4 bits with a model that all the cards together can't hold otherwise."""
+    """Score in 4 bits with a model that all the GPUs together can't hold otherwise."""
     fast_paths: bool = True
     """`false` runs every model as plain transformers does: no packing, unpadding, oneDNN or partial output layer.
     Each of those is checked against the plain path whenever a model loads, and left out if they differ."""
@@ -73,7 +73,7 @@ class Runtime(Settings):
 
     @property
     def is_before_ampere(self) -> bool:
-        """Such a card, as a T4 is, lacks bf16 and FlashAttention, though is_bf16_supported() says otherwise."""
+        """Such a GPU, as a T4 is, lacks bf16 and FlashAttention, though is_bf16_supported() says otherwise."""
         return self.device_type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability()[0] < 8
 
     @property
@@ -91,9 +91,9 @@ class Runtime(Settings):
         return self.fsdp and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
     @property
-    def card_bytes(self) -> float:
+    def gpu_bytes(self) -> float:
         if self.gpu_memory or not torch.cuda.is_available():
-            return (self.gpu_memory or RENTED_CARD_GIB) * GIB
+            return (self.gpu_memory or RENTED_GPU_GIB) * GIB
         return float(torch.cuda.get_device_properties(0).total_memory)
 
     def torch_device(self) -> torch.device:

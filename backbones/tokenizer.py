@@ -27,7 +27,7 @@ class Tokens(NamedTuple):
     unpooled: int = 0  # how many of the first are a prompt that pooling leaves out
 
 
-Segments = tuple[Draft, ...]  # one text, or a pair
+Row = tuple[Draft, ...]  # one text, or a pair
 
 
 class Tokenizer:
@@ -145,7 +145,7 @@ class Tokenizer:
         _normalise_first(backend, tokenizers.normalizers.Replace(ESCAPE, ""))
         return backend, re.compile("|".join(re.escape(token["content"]) for token in special) or ESCAPE)
 
-    def _fit(self, rows: list[Segments], tokenise: Callable[[Any], list[Tokens]], limit: int) -> list[Tokens]:
+    def _fit(self, rows: list[Row], tokenise: Callable[[Any], list[Tokens]], limit: int) -> list[Tokens]:
         """Tokenise the rows, cutting the longest fields of those that run over until they fit."""
         if self.pretrained.truncation_side == "left":
             rows = [tuple(list(map(_keeping_the_end, draft)) for draft in row) for row in rows]
@@ -158,7 +158,7 @@ class Tokenizer:
                 encoded[row] = tokens
         return encoded
 
-    def render(self, rows: list[Segments]) -> list[tuple[str, ...]]:
+    def render(self, rows: list[Row]) -> list[tuple[str, ...]]:
         """The texts, with each field cut to its budget."""
         # A token holds at least a byte, so most short fields need no tokenising to be known to fit.
         pieces = {piece for row in rows for draft in row for piece in draft if piece.budget is not None}
@@ -226,7 +226,7 @@ def fair_cap(lengths: Sequence[int], total: int) -> int:
     return int(caps.max(initial=0))
 
 
-def _shrunk(row: Segments, cut: dict[Piece, tuple[str, int]], excess: int, limit: int) -> Segments:
+def _shrunk(row: Row, cut: dict[Piece, tuple[str, int]], excess: int, limit: int) -> Row:
     lengths = [cut[piece][1] for draft in row for piece in draft if piece.budget is not None]
     if not sum(lengths):
         raise UserError(f"a template's fixed wording alone is over {limit} tokens. Raise backbone.max_tokens.")

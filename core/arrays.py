@@ -1,4 +1,4 @@
-"""Arithmetic on flat arrays whose consecutive runs are groups, such as the candidates of each query."""
+"""Arithmetic on flat arrays whose consecutive segments are groups, such as the candidates of each query."""
 
 from itertools import pairwise
 from typing import Any
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 
 
-class Runs:
-    """The runs of equal values in `keys`."""
+class Segments:
+    """The segments of equal values in `keys`."""
 
     def __init__(self, keys: Array) -> None:
         self.starts: Array = np.flatnonzero(np.r_[True, keys[1:] != keys[:-1]][: len(keys)])
@@ -22,12 +22,12 @@ class Runs:
     def slices(self) -> list[slice]:
         return [slice(*bounds) for bounds in pairwise(self.bounds.tolist())]
 
-    def spread(self, per_run: Array) -> Array:
-        """Repeat each run's value on all of its rows."""
-        return np.repeat(per_run, self.sizes)
+    def spread(self, per_segment: Array) -> Array:
+        """Repeat each segment's value on all of its rows."""
+        return np.repeat(per_segment, self.sizes)
 
     def places(self) -> Array:
-        """Each row's place in its run, from 0."""
+        """Each row's place in its segment, from 0."""
         return np.arange(self.sizes.sum()) - self.spread(self.starts)
 
     def sum(self, values: Array) -> Array:
@@ -37,9 +37,9 @@ class Runs:
         return np.asarray(np.fmax.reduceat(values, self.starts))
 
     def cumsum(self, values: Array) -> Array:
-        """Afresh in each run, so that its rounding doesn't depend on which other runs are here."""
-        runs = self.spread(np.arange(len(self.starts)))
-        return np.asarray(pd.Series(values, dtype=np.float64).groupby(runs, sort=False).cumsum())
+        """Afresh in each segment, so that its rounding doesn't depend on which others are here."""
+        segments = self.spread(np.arange(len(self.starts)))
+        return np.asarray(pd.Series(values, dtype=np.float64).groupby(segments, sort=False).cumsum())
 
     def softmax(self, logits: Array) -> Array:
         weights = np.exp(logits.astype(np.float64) - self.spread(self.max(logits)))

@@ -9,14 +9,14 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 
-from rankstack.core.arrays import Array, Runs, chunks
+from rankstack.core.arrays import Array, Segments, chunks
 from rankstack.core.errors import UserError
 from rankstack.core.files import digest
 
 Side = Literal["query", "item"]
 
 SIDES: tuple[Side, ...] = ("query", "item")
-BOOKKEEPING = ("id", "pool", "pool_id", "group", "siblings", "siblings_id", "weight", "sources", "copy_folds", "row")
+BOOKKEEPING = ("id", "pool", "pool_id", "group", "siblings", "siblings_id", "weight", "sources", "source_folds", "row")
 QUERIES_A_SHARD = 2048
 PAIRS_A_SHARD = 500_000
 
@@ -68,15 +68,15 @@ class RankingSet:
         asked["group"] = asked.get("group", siblings).astype(str)
         asked["weight"] = np.asarray(asked.get("weight", np.ones(len(queries))), np.float32)
         asked["siblings_id"] = siblings
-        asked["siblings"] = pd.factorize(scramble(siblings), sort=True)[0].astype(np.int32)
+        asked["siblings"] = pd.factorize(stable_hash(siblings), sort=True)[0].astype(np.int32)
         if not shared:
             for columns in (asked, listed):
                 columns["query_count"] = np.bincount(asked["pool"], minlength=len(pools))[columns["pool"]]
                 columns["item_count"] = np.bincount(listed["pool"])[columns["pool"]]
-        queries = _keyed(asked, "query", scramble(asked["id"]), asked["siblings"])
-        items = _keyed(listed, "item", np.arange(len(items)) if ordered else scramble(listed["id"]))
+        queries = _keyed(asked, "query", stable_hash(asked["id"]), asked["siblings"])
+        items = _keyed(listed, "item", np.arange(len(items)) if ordered else stable_hash(listed["id"]))
         if ordered:
-            items["place"] = Runs(items["pool"].to_numpy()).places()
+            items["place"] = Segments(items["pool"].to_numpy()).places()
         return cls(queries, items, _keyed_labels(labels, queries, items), ordered, shared)
 
     @classmethod
@@ -155,7 +155,7 @@ class RankingSet:
 
     def sample(self, count: int) -> Array:
         """A mask of about `count` queries, always the same ones, that keeps siblings together."""
-        order = np.argsort(scramble(self.queries["siblings_id"]), kind="stable")
+        order = np.argsort(stable_hash(self.queries["siblings_id"]), kind="stable")
         siblings = self.queries["siblings"].to_numpy()
         return np.isin(siblings, siblings[order[:count]])
 
@@ -165,28 +165,28 @@ class RankingSet:
 
     def pools(self) -> Iterator[tuple[slice, slice]]:
         """The query rows and the item rows of each pool that has queries."""
-        runs = Runs(self.queries["pool"].to_numpy())
+        segments = Segments(self.queries["pool"].to_numpy())
         pools = self.items["pool"].to_numpy()
-        item_rows = map(slice, pools.searchsorted(runs.keys), pools.searchsorted(runs.keys, side="right"))
-        return zip(runs.slices(), item_rows, strict=True)
+        item_rows = map(slice, pools.searchsorted(segments.keys), pools.searchsorted(segments.keys, side="right"))
+        return zip(segments.slices(), item_rows, strict=True)
 
     def shards(self) -> list[Self]:
         """Consecutive subsets small enough to score in memory. None splits siblings or a pool of its own."""
         if self.shared and 0 < len(self.queries) <= QUERIES_A_SHARD:
             return [self]
         if self.shared:
-            runs = Runs(self.queries["siblings"].to_numpy())
-            bounds = runs.bounds
-            cuts = chunks(runs.sizes, QUERIES_A_SHARD)
+            segments = Segments(self.queries["siblings"].to_numpy())
+            bounds = segments.bounds
+            cuts = chunks(segments.sizes, QUERIES_A_SHARD)
             return [self._slice(slice(bounds[cut.start], bounds[cut.stop]), self.items) for cut in cuts]
-        runs = Runs(self.items["pool"].to_numpy())
-        bounds = np.r_[self.queries["pool"].to_numpy().searchsorted(runs.keys), len(self.queries)]
+        segments = Segments(self.items["pool"].to_numpy())
+        bounds = np.r_[self.queries["pool"].to_numpy().searchsorted(segments.keys), len(self.queries)]
         return [
             self._slice(
                 slice(bounds[cut.start], bounds[cut.stop]),
-                self.items.iloc[runs.bounds[cut.start] : runs.bounds[cut.stop]],
+                self.items.iloc[segments.bounds[cut.start] : segments.bounds[cut.stop]],
             )
-            for cut in chunks(np.diff(bounds) * runs.sizes, PAIRS_A_SHARD)
+            for cut in chunks(np.diff(bounds) * segments.sizes, PAIRS_A_SHARD)
         ]
 
     def _slice(self, query_rows: slice, items: pd.DataFrame) -> Self:
@@ -200,14 +200,14 @@ class RankingSet:
         return digest(table_digest(self.queries), table_digest(self.items), self.ordered, self.shared)
 
 
-def scramble(ids: Any) -> Array:
+def stable_hash(ids: Any) -> Array:
     """Numbers that put text ids in an order that is fixed, yet says nothing about them."""
     return np.asarray(pd.util.hash_array(np.asarray(ids, object), categorize=False))
 
 
 def fixed_share(ids: Any, share: float) -> Array:
     """A mask of about this share of the ids. Whether one is in it doesn't depend on the others."""
-    return np.asarray(scramble(ids) / 2**64 <= share)
+    return np.asarray(stable_hash(ids) / 2**64 <= share)
 
 
 def joined(tables: Sequence[pd.DataFrame]) -> pd.DataFrame:

@@ -3,9 +3,10 @@
 import hashlib
 import json
 import os
+import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,13 @@ def files_under(folder: Path) -> dict[str, Path]:
     """The files below `folder` by relative name, in a fixed order, without hidden ones."""
     found = {path.relative_to(folder).as_posix(): path for path in sorted(folder.rglob("*")) if path.is_file()}
     return {name: path for name, path in found.items() if "/." not in f"/{name}"}
+
+
+def copy_files(files: Mapping[str, Path], folder: Path) -> None:
+    """Copy each file into `folder`, under its relative name."""
+    for name, path in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(path, folder / name)
 
 
 def is_within(path: Path, folder: Path) -> bool:

@@ -24,16 +24,16 @@ def distribution(scores: Scores) -> tuple[Array, Array]:
     """Each query's listed items in the pool's order, and their probabilities scaled to add up to 1."""
     order = np.lexsort((scores.pairs["item"], scores.pairs["query"]))
     mass = scores.pairs["probability"].to_numpy(np.float64)[order].clip(SMALLEST_PROBABILITY)
-    return scores.pairs["item"].to_numpy()[order], mass / scores.runs.spread(scores.runs.sum(mass))
+    return scores.pairs["item"].to_numpy()[order], mass / scores.segments.spread(scores.segments.sum(mass))
 
 
 def quantiles(data: RankingSet, scores: Scores, *levels: float) -> list[Array]:
     """Each query's position at these levels, with an item's probability spread evenly over its interval."""
     items, mass = distribution(scores)
-    runs, reached = scores.runs, scores.runs.cumsum(mass)
+    segments, reached = scores.segments, scores.segments.cumsum(mass)
     found = []
     for level in levels:
-        rows = runs.starts + np.minimum(runs.sum(reached < level).astype(int), runs.sizes - 1)
+        rows = segments.starts + np.minimum(segments.sum(reached < level).astype(int), segments.sizes - 1)
         inside = (1 - (reached[rows] - level) / mass[rows]).clip(1e-3, 1 - 1e-3)  # never on a boundary
         place, count = data.places(items[rows])
         found.append(((place + inside) / count).round(DECIMALS))
@@ -42,7 +42,7 @@ def quantiles(data: RankingSet, scores: Scores, *levels: float) -> list[Array]:
 
 def means(data: RankingSet, scores: Scores) -> Array:
     items, mass = distribution(scores)
-    return scores.runs.sum(mass * centres(data, items))
+    return scores.segments.sum(mass * centres(data, items))
 
 
 def positions(data: RankingSet, scores: Scores, decoding: Decoding = "median") -> pd.Series:

@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
-from rankstack.core.arrays import Array, Runs, pair_keys
+from rankstack.core.arrays import Array, Segments, pair_keys
 from rankstack.core.data import Side
 from rankstack.core.errors import UserError
 from rankstack.core.files import replacing
@@ -44,10 +44,10 @@ class Scores:
                 "a score came out as NaN or infinite. The likely cause is fp16 overflow "
                 "(set runtime.precision=bf16 or fp32) or training that diverged (lower train.rate)."
             )
-        runs = Runs(columns["query"])
-        rest = (1 - runs.sum(columns["probability"])).astype(np.float32)
+        segments = Segments(columns["query"])
+        rest = (1 - segments.sum(columns["probability"])).astype(np.float32)
         rest[rest < ROUNDING] = 0
-        return cls(pd.DataFrame(columns), pd.DataFrame({"rest": rest}, index=pd.Index(runs.keys, name="query")))
+        return cls(pd.DataFrame(columns), pd.DataFrame({"rest": rest}, index=pd.Index(segments.keys, name="query")))
 
     @classmethod
     def ranked(cls, query: Any, item: Any, score: Any, probability: Any) -> Self:
@@ -74,13 +74,13 @@ class Scores:
         return cls(pairs, **indexed)
 
     @cached_property
-    def runs(self) -> Runs:
-        return Runs(self.pairs["query"].to_numpy())
+    def segments(self) -> Segments:
+        return Segments(self.pairs["query"].to_numpy())
 
     @cached_property
     def ranks(self) -> Array:
         """Each pair's rank for its query, from 1."""
-        return self.runs.places() + 1
+        return self.segments.places() + 1
 
     @cached_property
     def log_probabilities(self) -> Array:
@@ -95,8 +95,8 @@ class Scores:
         return np.asarray(self._pair_index.get_indexer(pair_keys(queries, items)))
 
     def rows_of(self, query: int) -> slice:
-        run = self.runs.keys.searchsorted(np.int32(query))
-        return slice(self.runs.starts[run], self.runs.starts[run] + self.runs.sizes[run])
+        nth = self.segments.keys.searchsorted(np.int32(query))
+        return slice(self.segments.starts[nth], self.segments.starts[nth] + self.segments.sizes[nth])
 
     def vectors(self, side: Side, keys: Any) -> Array:
         table = self.query_vectors if side == "query" else self.item_vectors
@@ -108,7 +108,7 @@ class Scores:
         return replace(self, outputs=self.outputs.assign(**outputs.astype(np.float32)))
 
     def top(self, depth: int | None) -> Self:
-        if depth is None or self.runs.sizes.max(initial=0) <= depth:
+        if depth is None or self.segments.sizes.max(initial=0) <= depth:
             return self
         kept = self.listed(self.pairs, self.ranks <= depth)
         return replace(self, pairs=kept.pairs, outputs=self.outputs.assign(rest=kept.outputs["rest"]))

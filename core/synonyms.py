@@ -35,6 +35,8 @@ _TABLE = [
     ),
     ("warmup_ratio warmup_proportion", "train.warmup", ""),
     ("warmup_steps num_warmup_steps", "train.warmup", "It is a share of the steps, from 0 to 1."),
+    ("lr_scheduler_type lr_scheduler", "train.scheduler", ""),
+    ("label_smoothing_factor", "loss.label_smoothing", ""),
     ("max_grad_norm gradient_clip_val", "train.clip", ""),
     ("eval_steps eval_strategy evaluation_strategy evaluation_steps", "train.evals", "It counts a training's evals."),
     ("early_stopping_patience load_best_model_at_end", "train.patience", ""),

@@ -5,11 +5,12 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
 
-from rankstack import registry
-from rankstack.comparing.study import StudyConfig
+from rankstack.commands.predict import PredictConfig
 from rankstack.core.settings import nested_schema
-from rankstack.predicting import PredictConfig
-from rankstack.recipe import Recipe
+from rankstack.heads.losses import RankingLoss
+from rankstack.recipes import registry
+from rankstack.recipes.schema import Recipe
+from rankstack.recipes.study import StudyConfig
 from rankstack.stages.base import RecallConfig, RerankConfig, StageConfig
 
 OPENING = """# Settings
@@ -19,6 +20,7 @@ Every key that a recipe, `predict` or a study takes, generated from the code by 
 """
 NAMES = {bool: "true or false", int: "integer", float: "number", str: "text", Path: "path"}
 SHARED = {"Every stage": StageConfig, "Stages that list items": RecallConfig, "Stages that rerank": RerankConfig}
+SHARED["Every loss"] = RankingLoss
 
 
 def describe(annotation):
@@ -34,6 +36,8 @@ def describe(annotation):
         return f"{kind} of {describe(arguments[-1])}".removesuffix(" of anything")
     if annotation is StageConfig:
         return "[stages](#every-stage)"
+    if annotation is RankingLoss:
+        return "[a loss](#every-loss)"
     if nested_schema(annotation):
         return f"[{title(annotation)}](#{title(annotation).lower()})"
     return NAMES.get(annotation, "anything")
@@ -63,7 +67,7 @@ def section(heading, schema, pending):
         if (name, repr(field.default)) not in inherited:
             text = " ".join((field.description or "").split())
             lines.append(f"| `{name}` | {describe(field.annotation)} | {default(name, field)} | {text} |")
-            if (nested := nested_schema(field.annotation)) and nested not in (*pending, StageConfig):
+            if (nested := nested_schema(field.annotation)) and nested not in (*pending, StageConfig, RankingLoss):
                 pending.append(nested)
     return "\n".join(lines)
 
@@ -79,6 +83,8 @@ def main():
         print(section(f"## {name}", schema, pending))
     for kind in sorted(registry.names("heads") | registry.names("stages")):
         print(section(f"## Stage {kind}", registry.stage_class(kind).Config, pending))
+    for kind in sorted(registry.names("losses")):
+        print(section(f"## Loss {kind}", registry.loss_class(kind), pending))
     for schema in pending:  # it grows as it is read
         print(section(f"## {title(schema)}", schema, pending))
 

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,14 +15,16 @@ from torch import Tensor, nn
 from rankstack.backbones.adapters import average_checkpoints
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.config import BackboneConfig
+from rankstack.backbones.engines.base import Engine
+from rankstack.backbones.engines.transformers import Transformer
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokens
-from rankstack.backbones.transformer import Backbone, Transformer
 from rankstack.core.arrays import Array
 from rankstack.core.data import RankingSet, Side
 from rankstack.core.settings import Settings, SettingsT
 from rankstack.core.shard import Shard
 from rankstack.core.templates import Template
+from rankstack.heads.losses import Labels, RankingLoss, Softmax
 
 BatchT = TypeVar("BatchT")
 T = TypeVar("T")
@@ -46,7 +48,11 @@ class Process(NamedTuple):
     def share(self, work: Sequence[T]) -> Sequence[T]:
         return work[self.rank :: self.total]
 
-    def keep_together(self, device: torch.device, out_of_memory: bool = False) -> None:
+    def mean(self, summed: Tensor, count: int) -> Tensor:
+        """This process's part of a mean over the batch's `count` rows, given that gradients are then averaged."""
+        return summed * (self.total / count)
+
+    def sync_out_of_memory(self, device: torch.device, out_of_memory: bool = False) -> None:
         """Raise on every process if any ran out of memory. It comes before each exchange, so none is left waiting."""
         if self.total > 1:
             failed = torch.tensor(int(out_of_memory), device=device)
@@ -58,7 +64,7 @@ class Process(NamedTuple):
     def gather(self, share: Tensor) -> Tensor:
         """All processes' equal shares of some rows, joined again, for a loss that each computes in full."""
         shares = [torch.empty_like(share) for _ in range(self.total)]
-        self.keep_together(share.device)
+        self.sync_out_of_memory(share.device)
         torch.distributed.all_gather(shares, share.detach().contiguous())
         # Gradients are averaged, and only this process can pass on the gradient of its share.
         shares[self.rank] = shares[self.rank] + self.total * (share - share.detach())
@@ -81,7 +87,7 @@ class Trainable(nn.Module, ABC, Generic[BatchT]):
 
     def close(self) -> None:
         for module in self.modules():
-            if isinstance(module, Backbone):
+            if isinstance(module, Engine):
                 module.close()
 
     def transformers(self) -> list[Transformer]:
@@ -90,13 +96,21 @@ class Trainable(nn.Module, ABC, Generic[BatchT]):
 
 @dataclass(frozen=True)
 class Slate:
-    """A query and the items to weigh for it."""
+    """Only a training slate has more than the first three. See `Labels` for the next three."""
 
     query: int
     items: Array
     prior: Array  # the probability that the earlier stage gave each item
-    target: Array = field(default_factory=lambda: np.empty(0))  # the distribution to learn
-    answers: Array = field(default_factory=lambda: np.empty(0))  # all right items, listed or not
+    target: Array = field(default_factory=lambda: np.empty(0))
+    relevance: Array = field(default_factory=lambda: np.empty(0))
+    teacher: Array = field(default_factory=lambda: np.empty(0))
+    positives: Array = field(default_factory=lambda: np.empty(0))  # all of the query's, listed or not
+    loss: RankingLoss = field(default_factory=Softmax)
+
+    def select(self, rows: Array) -> Self:
+        """These of its items, in this order."""
+        arrays = {name: getattr(self, name) for name in ("items", "prior", "target", "relevance", "teacher")}
+        return replace(self, **{name: values[rows] for name, values in arrays.items() if len(values)})
 
 
 @dataclass(frozen=True)
@@ -149,7 +163,7 @@ class Head(Trainable[Batch], Generic[SettingsT]):
     version: ClassVar[int] = 1
     """Raise it when a change to the code changes results, so that cached ones aren't served."""
     needs_answer: ClassVar[bool] = True
-    """Whether a training slate opens with a right answer. If not, it is the earlier ranking's top as it stands."""
+    """Whether a training slate opens with a positive. If not, it is the earlier ranking's top as it stands."""
 
     def __init__(self, config: SettingsT, setup: Setup) -> None:
         super().__init__()
@@ -157,6 +171,7 @@ class Head(Trainable[Batch], Generic[SettingsT]):
         self.device = setup.runtime.torch_device()
 
     def default_negatives(self, data: RankingSet) -> int:
+        """How many a training slate lists, unless the recipe says."""
         return EVERY_ITEM
 
     def wants_siblings(self, data: RankingSet) -> bool:
@@ -207,7 +222,8 @@ class Reranker(Head[SettingsT]):
     """Rescores an earlier stage's best items."""
 
     @abstractmethod
-    def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict: ...
+    def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict:
+        """A logit for each item of each of the `slates`. `shard` has their text, and earlier stages' scores."""
 
 
 def pairs_of(slates: Sequence[Slate], scores: Any) -> pd.DataFrame:
@@ -216,14 +232,29 @@ def pairs_of(slates: Sequence[Slate], scores: Any) -> pd.DataFrame:
     return pd.DataFrame({"query": queries, "item": np.concatenate([slate.items for slate in slates]), "score": scores})
 
 
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    """Summed over rows. Logits of minus infinity, which must have a target of 0, are left out."""
-    return -(targets * logits.log_softmax(-1).masked_fill(targets == 0, 0)).sum()
-
-
 def slate_loss(logits: Sequence[Tensor], slates: Sequence[Slate]) -> Tensor:
-    targets = [torch.tensor(slate.target, dtype=torch.float32) for slate in slates]
-    return cross_entropy(
-        nn.utils.rnn.pad_sequence(list(logits), batch_first=True, padding_value=-torch.inf),
-        nn.utils.rnn.pad_sequence(targets, batch_first=True).to(logits[0].device),
-    )
+    """The stage's loss, summed over the slates. `logits` has one tensor a slate, with one logit an item."""
+    padded = nn.utils.rnn.pad_sequence(list(logits), batch_first=True)
+    sizes = np.array([len(slate.items) for slate in slates])
+    return _loss(padded, slates, list(map(np.arange, sizes)), np.arange(padded.shape[1]) < sizes[:, None])
+
+
+def matrix_loss(logits: Tensor, slates: Sequence[Slate], items: Array, mask: Array | None = None) -> Tensor:
+    """The same for `logits` of all slates against one ascending list of `items`: [slates, items].
+
+    A query is compared with every item, or with those where `mask` holds.
+    """
+    shown = [slate.select(np.isin(slate.items, items, assume_unique=True)) for slate in slates]
+    columns = [items.searchsorted(slate.items) for slate in shown]
+    return _loss(logits, shown, columns, np.ones(logits.shape, bool) if mask is None else mask)
+
+
+def _loss(logits: Tensor, slates: Sequence[Slate], columns: list[Array], mask: Array) -> Tensor:
+    relevance, target, teacher = np.zeros((3, *mask.shape), np.float32)
+    teacher[:] = np.nan
+    for row, (slate, own) in enumerate(zip(slates, columns, strict=True)):
+        relevance[row, own] = slate.relevance
+        target[row, own] = slate.target / (slate.target.sum() or 1)
+        teacher[row, own] = slate.teacher
+    labels = Labels(*(torch.from_numpy(each).to(logits.device) for each in (mask, relevance, target, teacher)))
+    return slates[0].loss(logits.masked_fill(~labels.mask, 0), labels).sum()

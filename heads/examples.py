@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from pydantic import PositiveInt
 
-from rankstack.core.data import RankingSet, scramble
+from rankstack.core.data import RankingSet, stable_hash
 from rankstack.core.errors import UserError
 from rankstack.core.settings import Settings
 from rankstack.core.templates import Draft, Piece, Template, plain_text
@@ -37,7 +37,7 @@ class Examples:
 
     @classmethod
     def collect(cls, config: ExamplesConfig, data: RankingSet) -> Self:
-        labels = data.labels.take(np.argsort(scramble(data.column("query", "id", data.labels["query"]))))
+        labels = data.labels.take(np.argsort(stable_hash(data.column("query", "id", data.labels["query"]))))
         labels = labels.groupby("item").head(KEPT_AN_ITEM)
         columns = {
             "item": data.column("item", "id", labels["item"]),

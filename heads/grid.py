@@ -19,14 +19,14 @@ from rankstack.core.files import read_json, write_json
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Share
 from rankstack.core.shard import Shard
-from rankstack.heads.base import Batch, HeadConfig, Loss, Process, Reranker, Setup, Slate, Verdict, cross_entropy
+from rankstack.heads.base import Batch, HeadConfig, Loss, Process, Reranker, Setup, Slate, Verdict, matrix_loss
 from rankstack.heads.grid_network import GridNetwork, Inputs, Outputs, Sizes
-from rankstack.heads.sheet import Sheet, families
+from rankstack.heads.score_matrix import ScoreMatrix, sibling_groups
 
 SIZES = "grid.json"
 FLOOR = 1e-6
 SHARPNESSES = (8, 24)
-STRANGER = 0.3  # about the cosine of two unrelated texts of one pool
+BASELINE_COSINE = 0.3  # about the cosine of two unrelated texts of one pool
 
 
 class GridConfig(HeadConfig):
@@ -65,7 +65,7 @@ class Grid(Reranker[GridConfig]):
         self.stages = list(dict.fromkeys([config.input, *config.features, *config.vectors]))
         if setup.training:
             query, item = setup.training.data.labels.iloc[0][["query", "item"]].astype(int)
-            example = self._inputs(setup.training, Sheet.of([Slate(query, np.array([item]), np.ones(1))]))
+            example = self._inputs(setup.training, ScoreMatrix.of([Slate(query, np.array([item]), np.ones(1))]))
             self.sizes = Sizes.of(example, setup.training.data.ordered)
         elif setup.start and (setup.start / SIZES).is_file():
             self.sizes = Sizes(**read_json(setup.start / SIZES))
@@ -79,31 +79,31 @@ class Grid(Reranker[GridConfig]):
     def losses(self, batch: Batch, process: Process) -> list[Loss]:
         data = batch.shard.data
 
-        def loss(sheet: Sheet, inputs: Inputs) -> Tensor:
+        def loss(matrix: ScoreMatrix, inputs: Inputs) -> Tensor:
             terms = []
             for outputs in self._read(inputs):
-                terms.append(cross_entropy(outputs.pointer, self.tensor(sheet.target)))
+                terms.append(matrix_loss(outputs.pointer, matrix.slates, matrix.items))
                 if data.ordered:
-                    places, counts = data.places(sheet.items)
-                    truth = sheet.positions(data) * counts[0]
+                    places, counts = data.places(matrix.items)
+                    truth = matrix.positions(data) * counts[0]
                     terms.append(self._order_loss(outputs, self.tensor(truth), self.tensor(places)))
-            return torch.stack(terms).sum() * (process.total / len(batch.slates) / len(self.networks))
+            return process.mean(torch.stack(terms).sum(), len(batch.slates) * len(self.networks))
 
-        sheets = map(Sheet.of, process.share(families(data, batch.slates)))
-        return [partial(loss, sheet, self._inputs(batch.shard, sheet)) for sheet in sheets]
+        matrices = map(ScoreMatrix.of, process.share(sibling_groups(data, batch.slates)))
+        return [partial(loss, matrix, self._inputs(batch.shard, matrix)) for matrix in matrices]
 
     def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict:
         data, pairs, positions = shard.data, [], []
-        for sheet in map(Sheet.of, families(data, slates)):
-            members = self._read(self._inputs(shard, sheet))
+        for matrix in map(ScoreMatrix.of, sibling_groups(data, slates)):
+            members = self._read(self._inputs(shard, matrix))
             probability = torch.stack([each.pointer.softmax(1) for each in members]).mean(0)
-            pairs.append(sheet.pairs(score=probability.clamp(min=1e-30).log().cpu().numpy()))
+            pairs.append(matrix.pairs(score=probability.clamp(min=1e-30).log().cpu().numpy()))
             if data.ordered:
                 before = torch.stack([each.before.sigmoid() for each in members]).mean(0)
                 order = torch.stack([each.order.sigmoid() for each in members]).mean(0)
                 columns, inside = _decode(*(each.cpu().numpy() for each in (probability, before, order)))
-                place, count = data.places(sheet.items[columns])
-                positions.append(pd.DataFrame({"position": (place + inside) / count}, index=sheet.queries))
+                place, count = data.places(matrix.items[columns])
+                positions.append(pd.DataFrame({"position": (place + inside) / count}, index=matrix.queries))
         return Verdict(pd.concat(pairs), pd.concat(positions) if positions else None)
 
     def save(self, folder: Path) -> None:
@@ -116,41 +116,49 @@ class Grid(Reranker[GridConfig]):
 
     def _order_loss(self, outputs: Outputs, truth: Tensor, places: Tensor) -> Tensor:
         """`truth` is each query's position, counted in items."""
-        surprise = partial(torch.nn.functional.binary_cross_entropy_with_logits, reduction="none")
+        bce = partial(torch.nn.functional.binary_cross_entropy_with_logits, reduction="none")
+        is_before = truth[:, None] < places + 1  # [queries, items]
         # Each item on the wrong side is one inversion, so these are summed, and only scaled down a little.
-        before = surprise(outputs.before, (truth[:, None] < places + 1).float()).sum() / len(places) ** 0.5
-        together = (truth.floor()[:, None] == truth.floor()) & (truth[:, None] != truth)
-        mistakes = surprise(outputs.order, (truth[:, None] < truth).float()) * together
-        order = mistakes.sum(1) / together.sum(1).clamp(min=1)
+        before = bce(outputs.before, is_before.float()).sum() / len(places) ** 0.5
+        share_an_item = (truth.floor()[:, None] == truth.floor()) & (truth[:, None] != truth)  # [queries, queries]
+        errors = bce(outputs.order, (truth[:, None] < truth).float()) * share_an_item
+        order = errors.sum(1) / share_an_item.sum(1).clamp(min=1)
         loss: Tensor = self.config.before_weight * before + self.config.order_weight * order.sum()
         return loss
 
-    def _inputs(self, shard: Shard, sheet: Sheet) -> Inputs:
+    def _inputs(self, shard: Shard, matrix: ScoreMatrix) -> Inputs:
         data = shard.data
-        queries = _squashed(data.numbers("query").to_numpy()[data.rows("query", sheet.queries)])
-        items = _squashed(data.numbers("item").to_numpy()[data.rows("item", sheet.items)])
+        queries = _signed_log(data.numbers("query").to_numpy()[data.rows("query", matrix.queries)])
+        items = _signed_log(data.numbers("item").to_numpy()[data.rows("item", matrix.items)])
         if data.ordered:
-            place, count = data.places(sheet.items)
-            items = np.column_stack([items, ordered.centres(data, sheet.items), place == 0, place == count - 1])
+            place, count = data.places(matrix.items)
+            items = np.column_stack([items, ordered.centres(data, matrix.items), place == 0, place == count - 1])
         query_vectors, item_vectors = (
             [shard.inputs[name].vectors(side, keys) for name in self.config.vectors]
-            for side, keys in zip(SIDES, (sheet.queries, sheet.items), strict=True)
+            for side, keys in zip(SIDES, (matrix.queries, matrix.items), strict=True)
         )
         cosines = [each @ each.T for each in query_vectors]
-        likeness = [np.sqrt(sheet.prior) @ np.sqrt(sheet.prior).T, *cosines]
-        friends = [_friends(each, sharpness) for each in cosines for sharpness in SHARPNESSES]
-        cells = [each for name in self.stages for each in _channels(sheet, shard.inputs[name], friends, data.ordered)]
-        cells += [each for name in self.config.hints for each in _hint(sheet, shard.inputs[name], data.ordered)]
+        similarities = [np.sqrt(matrix.prior) @ np.sqrt(matrix.prior).T, *cosines]
+        neighbours = [_neighbour_weights(each, sharpness) for each in cosines for sharpness in SHARPNESSES]
+        cells = [
+            each for name in self.stages for each in _channels(matrix, shard.inputs[name], neighbours, data.ordered)
+        ]
+        cells += [each for name in self.config.hints for each in _hint(matrix, shard.inputs[name], data.ordered)]
         if self.config.vector_dropout == 1:
             query_vectors = item_vectors = []
         difference = np.sign(queries[:, None] - queries)
         arrays = Inputs(
-            prior=np.log(sheet.prior.clip(FLOOR)),
+            prior=np.log(matrix.prior.clip(FLOOR)),
             cells=np.stack(cells, -1),
             queries=queries,
             items=items,
             query_pairs=np.dstack(
-                [*(4 * each for each in (*likeness, *friends)), np.eye(len(queries)), difference, difference == 0]
+                [
+                    *(4 * each for each in (*similarities, *neighbours)),
+                    np.eye(len(queries)),
+                    difference,
+                    difference == 0,
+                ]
             ),
             query_vectors=np.hstack([np.empty((len(queries), 0)), *query_vectors]),
             item_vectors=np.hstack([np.empty((len(items), 0)), *item_vectors]),
@@ -158,46 +166,48 @@ class Grid(Reranker[GridConfig]):
         return Inputs(*(torch.from_numpy(array.astype(np.float32)) for array in arrays))
 
 
-def _friends(cosines: Array, sharpness: float) -> Array:
-    """Weights over the other queries, by likeness. Each keeps a little for nobody, in case none is like it."""
-    weights = np.exp(sharpness * (cosines - STRANGER)) * (1 - np.eye(len(cosines)))
+def _neighbour_weights(cosines: Array, sharpness: float) -> Array:
+    """Weights over the other queries, by similarity. They add up to less than 1 where none is similar."""
+    weights = np.exp(sharpness * (cosines - BASELINE_COSINE)) * (1 - np.eye(len(cosines)))
     return np.asarray(weights / (1 + weights.sum(1, keepdims=True)))
 
 
-def _tables(sheet: Sheet, scores: Scores) -> tuple[Array, Array, Array, Array]:
+def _tables(matrix: ScoreMatrix, scores: Scores) -> tuple[Array, Array, Array, Array]:
     """A stage's probabilities, their logarithms, its own scores, and the logarithms standardised in each row."""
-    queries, items, *columns = (scores.pairs[name].to_numpy() for name in ("query", "item", "probability", "score"))
-    probability, raw = (sheet.spread(queries, items, column) for column in columns)
+    probability, raw = matrix.dense(scores.pairs, "probability", "score")  # [queries, items]
     logs = np.log(probability.clip(FLOOR))
     standard = (logs - logs.mean(1, keepdims=True)) / (logs.std(1, keepdims=True) + 0.1) / 2
-    return probability, logs / 5, 4 * _squashed(raw), standard
+    return probability, logs / 5, 4 * _signed_log(raw), standard
 
 
-def _hint(sheet: Sheet, scores: Scores, is_ordered: bool) -> list[Array]:
-    probability, _, raw, standard = _tables(sheet, scores)
+def _hint(matrix: ScoreMatrix, scores: Scores, is_ordered: bool) -> list[Array]:
+    probability, _, raw, standard = _tables(matrix, scores)
     return [raw, standard, standard - standard.max(0), *([probability.cumsum(1) - 0.5] if is_ordered else [])]
 
 
-def _channels(sheet: Sheet, scores: Scores, friends: list[Array], is_ordered: bool) -> list[Array]:
-    """One stage's view of each cell, and of the same item for like queries."""
-    probability, logs, raw, standard = _tables(sheet, scores)
+def _channels(matrix: ScoreMatrix, scores: Scores, neighbours: list[Array], is_ordered: bool) -> list[Array]:
+    """One stage's scores of each pair, and of the same item for similar queries. Each is [queries, items]."""
+    probability, logs, raw, standard = _tables(matrix, scores)
     channels = [probability, logs, raw, standard, standard - standard.max(0), standard - standard.mean(0)]
-    channels += [weights @ standard for weights in friends]
+    channels += [weights @ standard for weights in neighbours]
     if is_ordered:
         reached = probability.cumsum(1) - 0.5
-        channels += [reached, *(weights @ reached for weights in friends)]
+        channels += [reached, *(weights @ reached for weights in neighbours)]
         channels += [2 * gaussian_filter1d(standard, width, mode="nearest") for width in (1.5, 4)]
     return channels
 
 
-def _squashed(numbers: Array) -> Array:
+def _signed_log(numbers: Array) -> Array:
     return np.asarray(np.nan_to_num(np.sign(numbers) * np.log1p(np.abs(numbers))) / 2)
 
 
 def _decode(probability: Array, before: Array, order: Array) -> tuple[Array, Array]:
     """Each query's column, which is its median, and how far into that item it lies."""
-    reached = (probability.cumsum(1) + np.maximum.accumulate(before, 1)) / 2
+    cumulative = probability.cumsum(1)  # [queries, items]
+    reached = (cumulative + np.maximum.accumulate(before, 1)) / 2
     columns = np.minimum((reached < 0.5).sum(1), reached.shape[1] - 1)
-    earlier = probability @ (1 - probability.cumsum(1)).T + (probability @ probability.T) * order  # row before column
-    together = columns[:, None] == columns
-    return columns, (0.5 + (earlier * together).sum(0) - earlier.diagonal()) / together.sum(0)
+    # The probability that the row's query comes first: in an earlier item, or earlier in the same one.
+    is_earlier = probability @ (1 - cumulative).T + (probability @ probability.T) * order  # [queries, queries]
+    share_an_item = columns[:, None] == columns
+    expected_rank = (is_earlier * share_an_item).sum(0) - is_earlier.diagonal()
+    return columns, (0.5 + expected_rank) / share_an_item.sum(0)

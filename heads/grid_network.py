@@ -10,19 +10,19 @@ PAIR_WIDTH = 16
 
 
 class Inputs(NamedTuple):
-    prior: Any  # queries by items: the earlier log-probabilities
-    cells: Any  # queries by items by channels
-    queries: Any
-    items: Any
-    query_pairs: Any  # queries by queries by channels
-    query_vectors: Any
-    item_vectors: Any
+    prior: Any  # [queries, items]: the earlier log-probabilities
+    cells: Any  # [queries, items, channels]
+    queries: Any  # [queries, numbers]
+    items: Any  # [items, numbers]
+    query_pairs: Any  # [queries, queries, channels]
+    query_vectors: Any  # [queries, dimensions]
+    item_vectors: Any  # [items, dimensions]
 
 
 class Outputs(NamedTuple):
-    pointer: Tensor  # logits over the items
-    before: Tensor  # logits that the query comes before each item's end
-    order: Tensor  # logits that the row's query comes before the column's, if they share an item
+    pointer: Tensor  # [queries, items]: logits over the items
+    before: Tensor  # [queries, items]: logits that the query comes before each item's end
+    order: Tensor  # [queries, queries]: logits that the row's query comes first, if they share an item
 
 
 class Sizes(NamedTuple):
@@ -41,7 +41,7 @@ class Sizes(NamedTuple):
 
 
 class Block(nn.Module):
-    """A cell hears from its neighbours, from the rest of its row, and from like queries in its column."""
+    """Pools over each row, attends over similar queries in each column, and mixes in the neighbouring columns."""
 
     def __init__(self, width: int, reach: int) -> None:
         super().__init__()
@@ -55,20 +55,25 @@ class Block(nn.Module):
         self.out = nn.Linear(width, width)
 
     def forward(self, cells: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
-        normed = self.norm(cells)
-        count, length, width = normed.shape
-        guesses = self.guesses(normed).softmax(1)
-        rows = self.row((guesses.mT @ normed).flatten(1))
-        beliefs = torch.stack([guesses, guesses.cumsum(1) if self.reach else guesses - guesses.amax(0)], -1)
+        normed = self.norm(cells)  # [queries, items, width]
+        queries, items, width = normed.shape
+        pooling = self.guesses(normed).softmax(1)  # [queries, items, heads]
+        rows = self.row((pooling.mT @ normed).flatten(1))  # [queries, width]
+        standing = pooling.cumsum(1) if self.reach else pooling - pooling.amax(0)
+        weights = torch.stack([pooling, standing], -1)  # [queries, items, heads, 2]
 
-        asks, offers = self.match(rows).view(count, 2, HEADS, -1).permute(1, 2, 0, 3)
-        attention = (asks @ offers.mT / width + self.pair_bias(pairs).permute(2, 0, 1)).softmax(-1)
-        said = torch.cat([normed.view(count, length, HEADS, -1), beliefs], -1)
-        heard = [normed, beliefs.flatten(2), torch.einsum("hqs,sihc->qihc", attention, said).flatten(2)]
+        q, k = self.match(rows).view(queries, 2, HEADS, -1).permute(1, 2, 0, 3)  # [heads, queries, width / heads]
+        v = torch.cat([normed.view(queries, items, HEADS, -1), weights], -1)
+        bias = self.pair_bias(pairs).permute(2, 0, 1)  # [heads, queries, queries]
+        attention = (q @ k.mT / width + bias).softmax(-1)
+        attended = torch.einsum("hqs,sihc->qihc", attention, v)
+
+        features = [normed, weights.flatten(2), attended.flatten(2)]
         if self.reach:
             padded = nn.functional.pad(normed, (0, 0, self.reach, self.reach))
-            heard += [padded[:, :length], padded[:, -length:]]
-        return cells + self.out(nn.functional.gelu(self.mix(torch.cat(heard, -1)) + rows[:, None])), rows
+            features += [padded[:, :items], padded[:, -items:]]  # the columns to the left and to the right
+        hidden = nn.functional.gelu(self.mix(torch.cat(features, -1)) + rows[:, None])
+        return cells + self.out(hidden), rows
 
 
 class GridNetwork(nn.Module):
@@ -87,9 +92,11 @@ class GridNetwork(nn.Module):
         self.lateness, self.pair_order = nn.Linear(2 * width, 1), nn.Linear(PAIR_WIDTH, 1)
 
     def forward(self, inputs: Inputs) -> Outputs:
-        query, query_key = self.query(self._described(inputs.queries, inputs.query_vectors)).chunk(2, 1)
-        item, item_key = self.item(self._described(inputs.items, inputs.item_vectors)).chunk(2, 1)
-        cells = self.cell(inputs.cells) + query[:, None] + item + query_key[:, None] * item_key
+        query, query_key = self.query(self._features(inputs.queries, inputs.query_vectors)).chunk(2, 1)
+        item, item_key = self.item(self._features(inputs.items, inputs.item_vectors)).chunk(2, 1)
+        cells = (
+            self.cell(inputs.cells) + query[:, None] + item + query_key[:, None] * item_key
+        )  # [queries, items, width]
         pairs = self.pair(inputs.query_pairs)
         for block in self.blocks:
             cells, rows = block(cells, pairs)
@@ -100,5 +107,5 @@ class GridNetwork(nn.Module):
         order = self.pair_order(pairs)[..., 0] - self.lateness(torch.cat([rows, query], 1))
         return Outputs(pointer, before, order - order.T)
 
-    def _described(self, numbers: Tensor, vectors: Tensor) -> Tensor:
+    def _features(self, numbers: Tensor, vectors: Tensor) -> Tensor:
         return torch.cat([numbers.new_ones(len(numbers), 1), numbers, self.dropout(vectors) * self.vector_scale], 1)

@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 from torch import Tensor
 
 from rankstack.backbones.checkpoint import Checkpoint
-from rankstack.backbones.decoder import language_model_class, load_engine
+from rankstack.backbones.engines import check_engine, load_engine
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
 from rankstack.core.arrays import Array
 from rankstack.core.data import RankingSet
@@ -42,7 +42,7 @@ class ListwiseConfig(PromptedConfig):
         return self
 
     def check_checkpoint(self, checkpoint: Checkpoint, trained: bool) -> None:
-        language_model_class(checkpoint)
+        check_engine(checkpoint, "token_logits")
         tokenizer = Tokenizer(checkpoint)
         tokenizer.single_tokens(list(LETTERS[: self.options]))
         tokenizer.chat([])
@@ -56,7 +56,7 @@ class Listwise(PromptedReranker[ListwiseConfig]):
         super().__init__(config, setup)
         checkpoint = Checkpoint(config.backbone, setup.start)
         self.tokenizer = Tokenizer(checkpoint)
-        self.backbone = load_engine(checkpoint, self.tokenizer, "tokens", setup.runtime, setup.trainable)
+        self.backbone = load_engine(checkpoint, self.tokenizer, "token_logits", setup.runtime, setup.trainable)
         self.letter_ids = self.tokenizer.single_tokens(list(LETTERS[: config.options]))
 
     def default_negatives(self, data: RankingSet) -> int:
@@ -80,20 +80,19 @@ class Listwise(PromptedReranker[ListwiseConfig]):
         return [row[: len(slate.items)] for row, slate in zip(rows, slates, strict=True)]
 
     def losses(self, batch: Batch, process: Process) -> list[Loss]:
-        return super().losses(self.dealt(batch), process)
+        return super().losses(self.shuffled(batch), process)
 
-    def dealt(self, batch: Batch) -> Batch:
+    def shuffled(self, batch: Batch) -> Batch:
         """With a random number of each slate's options, in a random order."""
 
-        def dealt(slate: Slate) -> Slate:
+        def shuffle(slate: Slate) -> Slate:
             most = min(len(slate.items), self.config.options)
             count = batch.rng.integers(min(self.config.min_options, most), most + 1)
-            wrong = 1 + batch.rng.permutation(len(slate.items) - 1)[: count - 1]
-            shown = batch.rng.permutation(np.r_[0, wrong])
-            target = slate.target[shown]
-            return replace(_showing(slate, shown), target=target / target.sum())
+            others = 1 + batch.rng.permutation(len(slate.items) - 1)[: count - 1]
+            shown = batch.rng.permutation(np.r_[0, others])
+            return slate.select(shown)
 
-        return replace(batch, slates=list(map(dealt, batch.slates)))
+        return replace(batch, slates=list(map(shuffle, batch.slates)))
 
     def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict:
         size = self.config.options
@@ -102,7 +101,7 @@ class Listwise(PromptedReranker[ListwiseConfig]):
         windows = {row: np.arange(len(slate.items))[-size:] for row, slate in enumerate(slates)}
         carried: dict[int, Array] = {}
         while windows:
-            answers = self._ask(shard, [_showing(slates[row], window) for row, window in windows.items()])
+            answers = self._ask(shard, [slates[row].select(window) for row, window in windows.items()])
             following = {}
             for (row, window), answer in zip(windows.items(), answers, strict=True):
                 if row in carried:  # the items that both windows showed put their logits on one scale
@@ -117,18 +116,13 @@ class Listwise(PromptedReranker[ListwiseConfig]):
     def _ask(self, shard: Shard, slates: list[Slate]) -> list[Array]:
         """Each option's log-probability, averaged over the orders."""
         orders = [[_order(len(slate.items), nth) for nth in range(self.config.orders)] for slate in slates]
-        shown = [_showing(slate, order) for slate, own in zip(slates, orders, strict=True) for order in own]
+        shown = [slate.select(order) for slate, own in zip(slates, orders, strict=True) for order in own]
         answers = iter(self.logits(self.sequences(shard.data, shown, shard.is_training), shown))
-        return [
-            logsumexp(
-                [next(answers).log_softmax(0).cpu().numpy()[np.argsort(order)] for order in own], axis=0, b=1 / len(own)
-            )
-            for own in orders
-        ]
-
-
-def _showing(slate: Slate, places: Array) -> Slate:
-    return replace(slate, items=slate.items[places], prior=slate.prior[places])
+        averaged = []
+        for own in orders:
+            as_ranked = [next(answers).log_softmax(0).cpu().numpy()[np.argsort(order)] for order in own]
+            averaged.append(logsumexp(as_ranked, axis=0, b=1 / len(own)))
+        return averaged
 
 
 def _on_one_line(field: Piece) -> Piece:

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.cross_encoder import CrossEncoder, is_cross_encoder
-from rankstack.backbones.decoder import Decoder, load_engine
-from rankstack.backbones.packing import distinct_prefixes
+from rankstack.backbones.engines import check_engine, load_engine
+from rankstack.backbones.engines.decoder import Decoder
+from rankstack.backbones.fastpaths.packing import distinct_prefixes
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
 from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
@@ -47,6 +48,7 @@ class PairwiseConfig(PromptedConfig):
     def check_checkpoint(self, checkpoint: Checkpoint, trained: bool) -> None:
         tokenizer = Tokenizer(checkpoint)
         if (cross_encoder := self.cross_encoder(checkpoint, tokenizer)) is None:
+            check_engine(checkpoint, "token_logits")
             self.answer_ids(tokenizer)
             tokenizer.chat([])
         elif not trained:
@@ -75,10 +77,10 @@ class Pairwise(PromptedReranker[PairwiseConfig]):
             self.scalar = self.own_layers(head, setup)
             if not setup.trainable and not self.scalar.weight.any():
                 raise UserError("readout=scalar has a new head, so the stage has to train.")
-            self.backbone = load_engine(checkpoint, self.tokenizer, "states", setup.runtime, setup.trainable)
+            self.backbone = load_engine(checkpoint, self.tokenizer, "last_state", setup.runtime, setup.trainable)
         else:
             self.answer_ids = config.answer_ids(self.tokenizer)
-            self.backbone = load_engine(checkpoint, self.tokenizer, "tokens", setup.runtime, setup.trainable)
+            self.backbone = load_engine(checkpoint, self.tokenizer, "token_logits", setup.runtime, setup.trainable)
         self.cross_encoder = cross_encoder
 
     def default_negatives(self, data: RankingSet) -> int:

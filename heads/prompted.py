@@ -69,7 +69,7 @@ class PromptedReranker(Reranker[ConfigT]):
         def loss(members: Sequence[int]) -> Tensor:
             chosen = [slates[row] for row in members]
             logits = self.logits([sequences[row] for row in members], chosen)
-            return slate_loss(logits, chosen) * (process.total / len(batch.slates))
+            return process.mean(slate_loss(logits, chosen), len(batch.slates))
 
         return [partial(loss, order[cut].tolist()) for cut in chunks(costs, self.transformers()[0].batch_tokens)]
 

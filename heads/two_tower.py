@@ -27,7 +27,7 @@ from rankstack.heads.base import (
     Setup,
     Slate,
     TextHeadConfig,
-    cross_entropy,
+    matrix_loss,
 )
 
 TEXTS_AT_ONCE = 8_192  # bounds the memory of token ids, and of the holes that passes leave in the heap
@@ -83,7 +83,7 @@ class TwoTower(Retriever[TwoTowerConfig]):
         return 0 if self.config.in_batch_negatives else 7
 
     def wants_siblings(self, data: RankingSet) -> bool:
-        # A pool of their own is encoded once for all. In a catalogue, strangers make better negatives.
+        # A pool of their own is encoded once for all. In a catalogue, unrelated queries bring better negatives.
         return not data.shared
 
     def embed(self, data: RankingSet, side: Side) -> Tensor:
@@ -100,7 +100,7 @@ class TwoTower(Retriever[TwoTowerConfig]):
         data, slates = batch.shard.data, batch.slates
         queries = np.array([slate.query for slate in slates])
         items = np.unique(np.concatenate([slate.items for slate in slates]))
-        allowed, targets = self._contrasts(data, slates, queries, items)
+        compared = self._compared(data, slates, queries, items)
         query_texts, query_copies = self._distinct(data, "query", queries)
         item_texts, item_copies = self._distinct(data, "item", items)
 
@@ -109,9 +109,8 @@ class TwoTower(Retriever[TwoTowerConfig]):
             vectors = self._vectors(query_texts + item_texts, process)
             rows = self.tensor(np.r_[query_copies, len(query_texts) + item_copies], torch.long)
             query_vectors, item_vectors = vectors.index_select(0, rows).split([len(queries), len(items)])
-            similarities = query_vectors @ item_vectors.T
-            logits = (similarities / self.temperature()).masked_fill(~self.tensor(allowed, torch.bool), -torch.inf)
-            return cross_entropy(logits, self.tensor(targets)) / len(slates)
+            logits = query_vectors @ item_vectors.T / self.temperature()  # [queries, items]
+            return matrix_loss(logits, slates, items, compared) / len(slates)  # every process computes all of it
 
         return [loss]
 
@@ -130,18 +129,14 @@ class TwoTower(Retriever[TwoTowerConfig]):
         copies, distinct = pd.factorize(pd.Series(map(tuple, drafts), dtype=object))
         return self.embedder.tokenise(distinct, side), copies
 
-    def _contrasts(
-        self, data: RankingSet, slates: Sequence[Slate], queries: Array, items: Array
-    ) -> tuple[Array, Array]:
-        """Which of the batch's items each query is compared with, and its target over them."""
-        allowed = data.column("query", "pool", queries)[:, None] == data.column("item", "pool", items)
-        allowed &= self.config.in_batch_negatives
-        targets = np.zeros(allowed.shape, np.float32)
+    def _compared(self, data: RankingSet, slates: Sequence[Slate], queries: Array, items: Array) -> Array:
+        """Which of the batch's items each query is compared with: [queries, items]."""
+        compared: Array = data.column("query", "pool", queries)[:, None] == data.column("item", "pool", items)
+        compared &= self.config.in_batch_negatives
         for row, slate in enumerate(slates):
-            allowed[row, np.isin(items, slate.answers)] = False  # its other right answers are no negatives
-            columns = items.searchsorted(slate.items)
-            allowed[row, columns], targets[row, columns] = True, slate.target
-        return allowed, targets
+            compared[row, np.isin(items, slate.positives)] = False  # its other positives are no negatives
+            compared[row, items.searchsorted(slate.items)] = True
+        return compared
 
     def _vectors(self, sequences: list[Tokens], process: Process) -> Tensor:
         """Each process encodes a share of the texts, and all get every vector, with its gradient."""

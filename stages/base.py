@@ -1,8 +1,18 @@
-"""The contract between the app and every kind of stage: fit a model, then apply it to any shard."""
+"""The contract between the app and every kind of stage: fit a model, then apply it to any shard.
+
+BaseStage              fits a model
+  RowsStage            ...that is labelled rows for later stages to train on
+  BackboneStage        ...that is weights for later stages to start from
+  AppliedStage         ...that is then applied to shards
+    FieldStage         ...and gives text
+    Stage              ...and gives scores
+      RerankStage      ...by changing an earlier ranking
+        FusionStage    ...after training once, on out-of-fold scores
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
@@ -16,13 +26,16 @@ from rankstack.backbones.tokenizer import Tokenizer, Tokens
 from rankstack.core.data import RankingSet, Side
 from rankstack.core.errors import UserError
 from rankstack.core.fields import Field
+from rankstack.core.progress import say
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects, Settings, Share
 from rankstack.core.shard import Shard
 from rankstack.core.task import Task
 from rankstack.core.templates import Template
+from rankstack.trainers.config import TrainConfig
 
-Product = Literal["scores", "a field", "rows", "a backbone"]
+Output = Scores | Field
+Templates = list[tuple[Template, tuple[Side, ...]]]  # each with the sides whose fields it may read
 Final = Literal["mean_scores", "mean_adapters", "refit"]
 
 TRAIN = "train"
@@ -36,7 +49,8 @@ def default_depth(data: RankingSet) -> int | None:
 
 
 class StageConfig(Settings):
-    kind: str
+    kind: Annotated[str, Affects.NOTHING]
+    """A bundled or installed kind, or [`FILE.py:Class`](plugins.md#in-a-file)."""
     folds: Annotated[list[NonNegativeInt] | None, Affects.NOTHING] = None
     """The folds to train a model for, if not the split's. More can be added later."""
     final: Annotated[Final, Affects.NOTHING] = "mean_scores"
@@ -44,6 +58,22 @@ class StageConfig(Settings):
 
     seed: Annotated[NonNegativeInt | None, Affects.NOTHING] = None
     """If not the recipe's."""
+
+    @classmethod
+    def defaults(cls, task: Task[Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        """The settings that the task supplies, where the recipe has only those `given`."""
+        return {key: text for key, text in task.wording.items() if key in cls.model_fields}
+
+    def deepened(self, depth: int) -> Self:
+        """These settings for a submission that lists `depth` items."""
+        return self
+
+    def mention_shortfall(self, name: str, depth: int) -> None:
+        """Tell the user if the stage of this `name` keeps such a submission from being filled."""
+
+    def listed(self, data: RankingSet) -> int | None:
+        """How many candidates the stage ranks for a query of `data`; None for all."""
+        return default_depth(data)
 
     def view(self, for_training: bool) -> Self:
         """These settings as they apply to final scores, or to the scores that later stages train on."""
@@ -62,6 +92,14 @@ class RecallConfig(StageConfig):
     def listed(self, data: RankingSet) -> int | None:
         return self.depth or default_depth(data)
 
+    def deepened(self, depth: int) -> Self:
+        is_too_shallow = not self.depth and depth > max(self.train_depth or 0, RECALL_DEPTH)
+        return self.model_copy(update={"depth": depth}) if is_too_shallow else self
+
+    def mention_shortfall(self, name: str, depth: int) -> None:
+        if self.depth and depth > max(self.depth, RECALL_DEPTH):
+            say(f"{name} lists only {self.depth} items. To fill task.depth, set stages.{name}.depth={depth}.")
+
 
 class RerankConfig(StageConfig):
     train_depth: PositiveInt = 25
@@ -78,6 +116,9 @@ class RerankConfig(StageConfig):
         gate = self.train_gate if for_training or self.gate is None else self.gate
         return self.model_copy(update={"depth": depth, "gate": gate})
 
+    def listed(self, data: RankingSet) -> int | None:
+        return self.depth or self.train_depth
+
 
 @dataclass(frozen=True)
 class Job:
@@ -93,6 +134,8 @@ class Job:
     runtime: Runtime
     work: Path  # outlives a crash, for checkpoints
     probe: Callable[[float], None] | None = None  # if set: take a few steps only, and tell it what all would take
+    # For a fusion, by fold: the other folds, scored by models that left this one out too, where that matters.
+    shards_without: Mapping[int, Callable[[], Iterator[Shard]]] = field(default_factory=dict)
 
     def rows(self) -> Shard:
         return Shard.concat(list(self.shards()))
@@ -103,7 +146,7 @@ class Model(ABC):
         """Look over a whole data set before its shards are scored."""
 
     @abstractmethod
-    def __call__(self, shard: Shard) -> Scores | Field: ...
+    def __call__(self, shard: Shard) -> Output: ...
 
     def prompts(self, shard: Shard) -> list[Tokens]:
         """Inputs of its language model, for a quantiser to calibrate on."""
@@ -116,53 +159,43 @@ class Model(ABC):
         """Free its memory for the next stage."""
 
 
-def join_results(results: Sequence[Any]) -> Scores | Field:
-    """One result from a model's results for different queries."""
-    joined: Scores | Field = type(results[0]).concat(results)
+def join_outputs(outputs: Sequence[Any]) -> Output:
+    """One output from a model's outputs for different queries."""
+    joined: Output = type(outputs[0]).concat(outputs)
     return joined
 
 
 ConfigT = TypeVar("ConfigT", bound=StageConfig)
+Fallback = Callable[[pd.Index, Callable[[], Scores]], Output]
+"""From some queries, and a way to read the best ranking so far: a stage's output where it has had no time for them."""
 
 
-class Stage(ABC, Generic[ConfigT]):
+class BaseStage(ABC, Generic[ConfigT]):
     Config: ClassVar[type[StageConfig]]
-    makes: ClassVar[Product] = "scores"
+    makes: ClassVar[str]
+    """For messages."""
     version: ClassVar[object] = 1
     """Raise it when a change to the code changes results, so that cached ones aren't served."""
-    fuses: ClassVar[bool] = False
-    """Whether it trains once, on out-of-fold rows only, and cross-validates by itself."""
     learns_labels: ClassVar[bool] = True
     """Whether training on a row spoils that row for validation."""
     memorises_labels: ClassVar[bool] = False
     """Whether its model is a record of its training labels, each of which a later stage could read off its scores."""
-    saves_vectors: ClassVar[bool] = False
-    """Whether its model holds vectors of its inputs, which no other model's can be compared with."""
 
     def __init__(self, name: str, config: ConfigT, task: Task[Any], cache: Path) -> None:
         self.name, self.config, self.task, self.cache = name, config, task, cache
-
-    def view(self, for_training: bool) -> Self:
-        return type(self)(self.name, self.config.view(for_training), self.task, self.cache)
-
-    @property
-    def inputs(self) -> list[str]:
-        """The stages whose scores it reads. If it reranks, the first is the one whose ranking it changes."""
-        return []
-
-    @property
-    def fit_inputs(self) -> list[str]:
-        """The stages whose scores it reads while it trains."""
-        return self.inputs
-
-    @property
-    def vector_inputs(self) -> list[str]:
-        """Those of its inputs that have to keep their vectors."""
-        return []
+        self.backbone: BackboneConfig | None = getattr(config, "backbone", None)
+        self.init_from: str | None = getattr(config, "init_from", None)
+        train = getattr(config, "train", None)
+        self.train_config = train if isinstance(train, TrainConfig) else None  # set if it takes the training loop
 
     @property
     def training_sets(self) -> list[str]:
         """What it trains on. None at all means that `fit` has nothing to learn."""
+        return self.train_config.data if self.train_config else []
+
+    @property
+    def fit_inputs(self) -> list[str]:
+        """The stages whose scores it reads while it trains."""
         return []
 
     @property
@@ -176,54 +209,15 @@ class Stage(ABC, Generic[ConfigT]):
         return False
 
     @property
-    def init_from(self) -> str | None:
-        return getattr(self.config, "init_from", None)
-
-    @property
-    def backbone(self) -> BackboneConfig | None:
-        return getattr(self.config, "backbone", None)
-
-    @property
     def watches_validation(self) -> bool:
         """Whether it logs the metric on validation rows while it trains."""
         return False
 
-    @property
-    def overrules_validation(self) -> bool:
-        """Whether the user has told it something about the test set that validation can't confirm."""
-        return False
-
-    @property
-    def reranks(self) -> bool:
-        return isinstance(self.config, RerankConfig)
-
-    @property
-    def can_skip(self) -> bool:
-        """Whether later stages can do without its work on queries that there was no time for."""
-        return self.reranks
-
-    def checkpoint(self, folder: Path) -> Checkpoint | None:
-        """The backbone of the model that it saved in `folder`."""
-        return Checkpoint(self.backbone, folder) if self.backbone else None
-
-    def check_offline(self) -> None:
-        """Refuse to be exported, if scoring new queries takes more than its saved model."""
-        if self.backbone and self.backbone.trust_remote_code and self.backbone.has_own_code:
-            raise UserError(f"'{self.backbone.model}' needs code of its own, which a bundle never runs.")
-
-    def check_online(self) -> None:
-        """Refuse to rank queries as they come, if it needs a whole set at once."""
-
-    def templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
-        """Each template, with the sides whose fields it may read."""
+    def fit_templates(self) -> Templates:
         return []
 
-    def fit_templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
-        """The same, with any that it reads only while it trains."""
-        return self.templates()
-
     def check(self, data: RankingSet, folds: pd.Series) -> None:
-        """Refuse training data, whose labelled queries have these folds, that the stage can't work on."""
+        """Refuse training `data`, whose labelled queries have these `folds`, that the stage can't work on."""
 
     def check_environment(self) -> None:
         """Refuse a machine that lacks something that the stage needs."""
@@ -235,20 +229,123 @@ class Stage(ABC, Generic[ConfigT]):
         """Names by content whatever the model depends on besides its settings and rows."""
         return self.backbone and self.backbone.fingerprint()
 
-    def test_fingerprint(self) -> object:
-        """The same for what only its test scores depend on."""
+    def fit(self, job: Job, folder: Path) -> None:
+        """Train on the `job`, and save the model in `folder`."""
+
+    def checkpoint(self, folder: Path) -> Checkpoint | None:
+        """The backbone of the model that it saved in `folder`."""
+        return Checkpoint(self.backbone, folder) if self.backbone else None
+
+
+class RowsStage(BaseStage[ConfigT]):
+    """Its `fit` saves them as the table `ROWS`."""
+
+    makes = "rows"
+
+
+class BackboneStage(BaseStage[ConfigT]):
+    """Later stages name it in `init_from`."""
+
+    makes = "a backbone"
+
+
+class AppliedStage(BaseStage[ConfigT]):
+    output: ClassVar[type[Output]]
+
+    @abstractmethod
+    def load(self, folder: Path, runtime: Runtime) -> Model:
+        """The model that `fit` saved in `folder`, ready to run under the `runtime`."""
+
+    def view(self, for_training: bool) -> Self:
+        return type(self)(self.name, self.config.view(for_training), self.task, self.cache)
+
+    @property
+    def inputs(self) -> list[str]:
+        """The stages whose scores it reads. If it reranks, the first is the one whose ranking it changes."""
+        return []
+
+    @property
+    def fit_inputs(self) -> list[str]:
+        return self.inputs
+
+    @property
+    def fallback(self) -> Fallback | None:
+        """None if later stages can't do without its work on any query."""
         return None
 
-    def fit(self, job: Job, folder: Path) -> None:
-        """Train, and save the model in `folder`."""
+    def templates(self) -> Templates:
+        return []
 
-    def load(self, folder: Path, runtime: Runtime) -> Model:
-        raise NotImplementedError(f"a stage that makes {self.makes} is never applied")
+    def fit_templates(self) -> Templates:
+        return self.templates()
+
+    def check_offline(self) -> None:
+        """Refuse to be exported, if scoring new queries takes more than its saved model."""
+        if self.backbone and self.backbone.trust_remote_code and self.backbone.has_own_code:
+            raise UserError(f"'{self.backbone.model}' needs code of its own, which a bundle never runs.")
+
+    def check_online(self) -> None:
+        """Refuse to rank queries as they come, if it needs a whole set at once."""
+
+    def test_fingerprint(self) -> object:
+        """As `fingerprint`, for what only its test scores depend on."""
+        return None
 
     def average(self, folders: Sequence[Path], target: Path) -> None:
-        """Save in `target` the mean of these fold models."""
+        """Save in `target` the mean of the fold models in `folders`."""
         raise NotImplementedError
 
     @property
     def can_average(self) -> bool:
-        return type(self).average is not Stage.average
+        return type(self).average is not AppliedStage.average
+
+
+class FieldStage(AppliedStage[ConfigT]):
+    """Later templates read its text under the stage's name."""
+
+    makes, output = "a field", Field
+
+    @property
+    @abstractmethod
+    def side(self) -> Side: ...
+
+    @property
+    def fallback(self) -> Fallback | None:
+        return None if self.side == "item" else lambda queries, _: Field("query", pd.Series("", queries, dtype=str))
+
+
+class Stage(AppliedStage[ConfigT]):
+    makes, output = "scores", Scores
+    saves_vectors: ClassVar[bool] = False
+    """Whether its model holds vectors of its inputs, which no other model's can be compared with."""
+
+    @property
+    def vector_inputs(self) -> list[str]:
+        """Those of its inputs that have to keep their vectors."""
+        return []
+
+    @property
+    def keeps_vectors(self) -> bool:
+        return bool(getattr(self.config, "keep_vectors", False))
+
+    @property
+    def overrules_validation(self) -> bool:
+        """Whether the user has told it something about the test set that validation can't confirm."""
+        return False
+
+
+class RerankStage(Stage[ConfigT]):
+    @property
+    def fallback(self) -> Fallback:
+        return lambda queries, best_so_far: best_so_far().select(queries).passed_on()
+
+    def count_reranked(self, scores: Iterator[Scores], reached: int) -> int:
+        """How many queries it changed, of the `reached` ones that it had time for."""
+        return sum(each.pairs["query"][each.pairs["rescored"]].nunique() for each in scores)
+
+
+class FusionStage(RerankStage[ConfigT]):
+    """It cross-validates by itself."""
+
+    def count_reranked(self, scores: Iterator[Scores], reached: int) -> int:
+        return reached  # it may move a query's position, and rescore no item

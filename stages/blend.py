@@ -20,8 +20,8 @@ from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects, Settings, Share
 from rankstack.core.shard import Shard
 from rankstack.stages.base import TRAIN, Final, Job, Model, RecallConfig, Stage
+from rankstack.stages.common.search import search_vectors
 from rankstack.stages.mixing import Method, mix
-from rankstack.stages.search import search_vectors
 
 
 class UnseenPrior(Settings):
@@ -98,10 +98,10 @@ class Blend(Stage[BlendConfig]):
             write_json(folder / "seen.json", sorted(set(data.column("item", "id", data.labels["item"]))))
 
     def load(self, folder: Path, runtime: Runtime) -> Model:
-        return Blender(self.config, read_json(folder / "seen.json") if self.config.unseen else [])
+        return BlendModel(self.config, read_json(folder / "seen.json") if self.config.unseen else [])
 
 
-class Blender(Model):
+class BlendModel(Model):
     def __init__(self, config: BlendConfig, seen: list[str]) -> None:
         self.config, self.seen = config, seen
         self.weights = np.array(config.weights or [1.0] * len(config.inputs))
@@ -115,17 +115,17 @@ class Blender(Model):
         for shard in shards:
             scores = self._mixed(shard)
             logs, unseen = scores.log_probabilities, self._unseen(shard.data, scores)
-            best_seen, best_unseen = (scores.runs.max(np.where(side, logs, -np.inf)) for side in (~unseen, unseen))
+            best_seen, best_unseen = (scores.segments.max(np.where(side, logs, -np.inf)) for side in (~unseen, unseen))
             tipping.append((best_seen - best_unseen).clip(-30, 30))
         self.scale = float(np.exp(np.quantile(np.concatenate(tipping), self.config.unseen.share)))
 
     def __call__(self, shard: Shard) -> Scores:
         scores = self._mixed(shard)
         if self.scale is not None:
-            pairs, runs = scores.pairs, scores.runs
+            pairs, segments = scores.pairs, scores.segments
             logits = scores.log_probabilities + np.log(self.scale) * self._unseen(shard.data, scores)
-            mass = runs.spread(runs.sum(pairs["probability"].to_numpy()))
-            scaled = Scores.ranked(pairs["query"], pairs["item"], logits, mass * runs.softmax(logits))
+            mass = segments.spread(segments.sum(pairs["probability"].to_numpy()))
+            scaled = Scores.ranked(pairs["query"], pairs["item"], logits, mass * segments.softmax(logits))
             scores = replace(scores, pairs=scaled.pairs)
         return scores.top(self.config.listed(shard.data))
 

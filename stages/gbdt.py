@@ -1,7 +1,6 @@
 """Fuses earlier stages with gradient-boosted trees."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -10,7 +9,7 @@ import pandas as pd
 from pydantic import Field, PositiveInt, model_validator
 
 from rankstack.backbones.runtime import Runtime
-from rankstack.core.arrays import Array, Runs, pair_keys
+from rankstack.core.arrays import Array, Segments, pair_keys
 from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
 from rankstack.core.files import read_json, write_json
@@ -18,9 +17,9 @@ from rankstack.core.progress import progress
 from rankstack.core.scores import Scores
 from rankstack.core.shard import Shard
 from rankstack.core.spreadsheets import write_csv
-from rankstack.stages.base import TRAIN, Job, Model, RerankConfig, Stage
-from rankstack.stages.features import pair_features, query_features
-from rankstack.stages.shortlist import merge, shortlist
+from rankstack.stages.base import TRAIN, FusionStage, Job, Model, RerankConfig
+from rankstack.stages.common.gbdt_features import pair_features, query_features
+from rankstack.stages.common.shortlist import merge, shortlist
 from rankstack.trainers.folds import assign_folds
 from rankstack.trainers.gbdt import CatBoost, Library, LightGBM, Rows, fit_linear_softmax
 
@@ -50,19 +49,11 @@ class GbdtConfig(RerankConfig):
         return {name: each for name, each in (("lightgbm", self.lightgbm), ("catboost", self.catboost)) if each}
 
 
-@dataclass(frozen=True, kw_only=True)
-class NestedJob(Job):
-    """For a stage that cross-validates by itself, where one fold's features hold the other folds' labels."""
-
-    shards_without: Callable[[int], Iterator[Shard]]  # the other folds, scored by models that left this one out too
-
-
-class Gbdt(Stage[GbdtConfig]):
+class Gbdt(FusionStage[GbdtConfig]):
     """The trees correct a baseline: the first input's position, or the best product of all inputs' probabilities."""
 
     Config = GbdtConfig
     version = 2
-    fuses = True
 
     @property
     def inputs(self) -> list[str]:
@@ -89,11 +80,11 @@ class Gbdt(Stage[GbdtConfig]):
         mixes, importances = {}, []
         with progress(job.title, groups.nunique() * len(config.libraries), "models") as bar:
             for fold in sorted(groups.unique()):
-                if isinstance(job, NestedJob):
-                    names, matrix, facts, _ = _training_table(config, job.shards_without(fold), share)
+                if job.shards_without:
+                    names, matrix, facts, _ = _training_table(config, job.shards_without[fold](), share)
                 others = facts["group"].map(groups).to_numpy() != fold
                 if not others.any():
-                    raise UserError("too few right answers are among the candidates. Raise train_depth.")
+                    raise UserError("too few positives are among the candidates. Raise train_depth.")
                 rows, mixes[str(fold)] = _with_baseline(config, names, matrix[others], facts[others])
                 for name, library in config.libraries.items():
                     gains = library.fit(rows, job.seed, folder / f"{name}-{fold}{library.suffix}")
@@ -104,10 +95,10 @@ class Gbdt(Stage[GbdtConfig]):
         write_csv((total / (total.sum() or 1)).sort_values(ascending=False).reset_index(), folder / IMPORTANCES)
 
     def load(self, folder: Path, runtime: Runtime) -> Model:
-        return Fusion(self.config, folder)
+        return GbdtModel(self.config, folder)
 
 
-class Fusion(Model):
+class GbdtModel(Model):
     def __init__(self, config: GbdtConfig, folder: Path) -> None:
         self.config = config
         manifest = read_json(folder / MANIFEST)
@@ -192,5 +183,5 @@ def _with_baseline(
     columns, target = _baseline_columns(config, names, matrix), facts["target"].to_numpy(float)
     weight = (facts["weight"] / facts["weight"].mean()).to_numpy(float)
     query = facts["query"].to_numpy() if config.target == "rank" else None
-    mix = np.ones(1) if query is None else fit_linear_softmax(columns, target, weight, Runs(query))
+    mix = np.ones(1) if query is None else fit_linear_softmax(columns, target, weight, Segments(query))
     return Rows(matrix, columns @ mix, target, weight, query), mix.tolist()

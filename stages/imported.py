@@ -9,7 +9,7 @@ import pandas as pd
 from pydantic import PositiveFloat
 
 from rankstack.backbones.runtime import Runtime
-from rankstack.core.arrays import Runs
+from rankstack.core.arrays import Segments
 from rankstack.core.data import SIDES, RankingSet
 from rankstack.core.errors import UserError
 from rankstack.core.files import content_digest
@@ -64,16 +64,18 @@ class Import(Stage[ImportConfig]):
         raise UserError("imported scores cover only the test queries that they were made for. Submit another stage.")
 
     def load(self, folder: Path, runtime: Runtime) -> Model:
-        return Imported(self.config)
+        return ImportModel(self.config)
 
 
-class Imported(Model):
+class ImportModel(Model):
     def __init__(self, config: ImportConfig) -> None:
         self.config = config
         self.read = cache(_read)
 
     def __call__(self, shard: Shard) -> Scores:
         data = shard.data
+        if shard.is_training and shard.fold is None:
+            raise UserError("imported scores cover no external or generated rows, so no stage can read them there.")
         table = self.read(self.config.test_scores if shard.fold is None else self.config.train_scores)
         table = _with_ids(table, data)
         if len(missing := data.queries["id"][~data.queries["id"].isin(table.rows["query_id"])]):
@@ -91,7 +93,7 @@ class Imported(Model):
         rows = rows.assign(query=data.queries.index[query], item=data.items.index[item])
         # A reranker's table has scores on two scales, so its own ranks say more than they do.
         rows = rows.take(np.lexsort((rows["item"], rows.get("rank", -rows["score"]), rows["query"])))
-        softmax = Runs(rows["query"].to_numpy()).softmax(rows["score"].to_numpy() / self.config.temperature)
+        softmax = Segments(rows["query"].to_numpy()).softmax(rows["score"].to_numpy() / self.config.temperature)
         rows = rows.assign(probability=rows.get("probability", softmax), rescored=rows.get("rescored", True))
         scores = Scores.listed(rows[list(PAIR_TYPES)])
         if "position" in rows:

@@ -10,8 +10,8 @@ import torch
 from pydantic import NonNegativeFloat, PositiveInt, field_validator
 
 from rankstack.backbones.runtime import Runtime
-from rankstack.core.arrays import Runs
-from rankstack.core.data import SIDES, RankingSet, Side
+from rankstack.core.arrays import Segments
+from rankstack.core.data import SIDES, RankingSet
 from rankstack.core.errors import UserError, unknown
 from rankstack.core.files import read_json, write_json
 from rankstack.core.scores import Scores
@@ -19,10 +19,18 @@ from rankstack.core.settings import Affects, Share
 from rankstack.core.shard import Shard
 from rankstack.core.task import Task
 from rankstack.core.templates import Draft, Template, plain_text, without_budgets
-from rankstack.stages.base import TRAIN, Final, Job, Model, RecallConfig, Stage
-from rankstack.stages.search import PerCatalogue, search
-from rankstack.stages.terms import Bm25, CharacterTfidf
-from rankstack.stages.words import LANGUAGES, Analyzer, simple_words, unicode_words
+from rankstack.stages.base import (
+    TRAIN,
+    Final,
+    Job,
+    Model,
+    RecallConfig,
+    Stage,
+    Templates,
+)
+from rankstack.stages.common.lexical_indexes import Bm25, CharacterTfidf
+from rankstack.stages.common.search import PerCatalogue, search
+from rankstack.stages.common.words import LANGUAGES, Analyzer, simple_words, unicode_words
 from rankstack.trainers.gbdt import fit_linear_softmax
 
 CALIBRATION_QUERIES = 1000
@@ -59,8 +67,8 @@ class LexicalConfig(RecallConfig):
             raise ValueError(f"{unknown('language', language, LANGUAGES)} For any other language, use null.")
         return language
 
-    @staticmethod
-    def defaults(task: Task[Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    @classmethod
+    def defaults(cls, task: Task[Any], given: Mapping[str, Any]) -> dict[str, Any]:
         """The task's wording has budgets for the sake of neural models, so they are dropped."""
         templates = {side: without_budgets(task.wording[side]) for side in SIDES if side in task.wording}
         return templates | {"stem": task.stems_words or "language" in given}
@@ -76,7 +84,7 @@ class Lexical(Stage[LexicalConfig]):
     def training_sets(self) -> list[str]:
         return [TRAIN]
 
-    def templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
+    def templates(self) -> Templates:
         return [(Template(self.config.query, "query"), ("query",)), (Template(self.config.item, "item"), ("item",))]
 
     def check(self, data: RankingSet, folds: pd.Series) -> None:
@@ -86,22 +94,22 @@ class Lexical(Stage[LexicalConfig]):
     def fit(self, job: Job, folder: Path) -> None:
         share = CALIBRATION_QUERIES / job.size
         data = RankingSet.concat([shard.data.select(shard.data.thinned(share)) for shard in job.shards()])
-        scores = Matcher(self.config.model_copy(update={"depth": CALIBRATION_DEPTH}), 1)(Shard(data))
+        scores = LexicalModel(self.config.model_copy(update={"depth": CALIBRATION_DEPTH}), 1)(Shard(data))
         found = scores.find(data.labels["query"], data.labels["item"])
         pairs = scores.pairs.assign(right=np.isin(np.arange(len(scores.pairs)), found))
         pairs = pairs[pairs.groupby("query")["right"].transform("any")]
         sharpness = 1.0
         if len(pairs):
-            runs, right = Runs(pairs["query"].to_numpy()), pairs["right"].to_numpy()
-            target = right / runs.spread(runs.sum(right))
-            sharpness = fit_linear_softmax(pairs[["score"]].to_numpy(), target, np.ones(len(pairs)), runs)[0]
+            segments, right = Segments(pairs["query"].to_numpy()), pairs["right"].to_numpy()
+            target = right / segments.spread(segments.sum(right))
+            sharpness = fit_linear_softmax(pairs[["score"]].to_numpy(), target, np.ones(len(pairs)), segments)[0]
         write_json(folder / "lexical.json", {"temperature": 1 / max(sharpness, 1e-3)})
 
     def load(self, folder: Path, runtime: Runtime) -> Model:
-        return Matcher(self.config, read_json(folder / "lexical.json")["temperature"])
+        return LexicalModel(self.config, read_json(folder / "lexical.json")["temperature"])
 
 
-class Matcher(Model):
+class LexicalModel(Model):
     def __init__(self, config: LexicalConfig, temperature: float) -> None:
         self.config, self.temperature = config, temperature
         self.index = PerCatalogue(self._index)

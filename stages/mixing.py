@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from rankstack.core.arrays import Array, Runs, pair_keys
+from rankstack.core.arrays import Array, Segments, pair_keys
 from rankstack.core.scores import SMALLEST_PROBABILITY, Scores
 
 Method = Literal["probability", "geometric", "overlap", "reciprocal_rank"]
@@ -21,7 +21,7 @@ class Union:
         self.rankings = rankings
         keys = np.unique(np.concatenate([pair_keys(each.pairs["query"], each.pairs["item"]) for each in rankings]))
         self.query, self.item = keys >> 32, keys & 0xFFFFFFFF
-        self.runs = Runs(self.query)
+        self.segments = Segments(self.query)
         self.rows = np.stack([each.find(self.query, self.item) for each in rankings], 1)
         self.listed = self.rows >= 0
 
@@ -50,7 +50,7 @@ def mix(rankings: Sequence[Scores], weights: Array, method: Method) -> Scores:
         else:
             strength = (1 / (RANK_OFFSET + union.gather([each.ranks for each in rankings], np.inf))) @ weights
         strength = strength + np.finfo(float).tiny
-        probability = strength * union.runs.spread(union.runs.sum(probability) / union.runs.sum(strength))
+        probability = strength * union.segments.spread(union.segments.sum(probability) / union.segments.sum(strength))
     mixed = Scores.ranked(union.query, union.item, np.log(probability.clip(1e-300)), probability)
     return mixed.with_outputs(_mean_outputs(rankings, weights))
 
@@ -76,8 +76,8 @@ def mean_of_folds(rankings: Sequence[Scores]) -> Scores:
 def floored_log_probability(scores: Scores, queries: Array, items: Array) -> Array:
     """Of each pair. One that isn't listed counts as half as likely as the query's least likely listed item."""
     rows = scores.find(queries, items)
-    floors = -scores.runs.max(-scores.log_probabilities) - np.log(2)
-    unlisted = floors[scores.runs.keys.searchsorted(queries)].clip(np.log(SMALLEST_PROBABILITY))
+    floors = -scores.segments.max(-scores.log_probabilities) - np.log(2)
+    unlisted = floors[scores.segments.keys.searchsorted(queries)].clip(np.log(SMALLEST_PROBABILITY))
     return np.where(rows >= 0, scores.log_probabilities[rows], unlisted)
 
 

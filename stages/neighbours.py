@@ -18,7 +18,7 @@ from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects
 from rankstack.core.shard import Shard
 from rankstack.stages.base import TRAIN, Final, Job, Model, RecallConfig, Stage
-from rankstack.stages.search import SCORES_A_BLOCK, PerCatalogue, search
+from rankstack.stages.common.search import SCORES_A_BLOCK, PerCatalogue, search
 
 VECTORS, FACTS = "examples.safetensors", "examples.parquet"
 
@@ -64,19 +64,19 @@ class Neighbours(Stage[NeighboursConfig]):
         for shard in job.shards():
             data, queries = shard.data, shard.data.labels["query"]
             vectors.append(shard.inputs[self.config.input].vectors("query", queries))
-            answers = data.items.loc[data.labels["item"], ["id", *data.fields("item")]]
-            facts.append(answers.assign(group=data.column("query", "group", queries)))
+            positives = data.items.loc[data.labels["item"], ["id", *data.fields("item")]]
+            facts.append(positives.assign(group=data.column("query", "group", queries)))
         save_file({"vectors": torch.from_numpy(np.vstack(vectors))}, folder / VECTORS)
         pd.concat(facts).to_parquet(folder / FACTS, index=False)
 
     def load(self, folder: Path, runtime: Runtime) -> Model:
         examples = load_file(folder / VECTORS)["vectors"].to(runtime.torch_device())
-        return Recollection(self.config, examples, pd.read_parquet(folder / FACTS))
+        return NearestNeighbours(self.config, examples, pd.read_parquet(folder / FACTS))
 
 
-class Recollection(Model):
+class NearestNeighbours(Model):
     def __init__(self, config: NeighboursConfig, examples: Tensor, facts: pd.DataFrame) -> None:
-        """`facts` has each example's fold group, and its answer's id and fields."""
+        """`facts` has each example's fold group, and its positive's id and fields."""
         self.config, self.examples, self.facts = config, examples, facts
         self.catalogue = PerCatalogue(self._catalogue)
 
@@ -84,15 +84,15 @@ class Recollection(Model):
         config, data = self.config, shard.data
         vectors = shard.inputs[config.input]
         queries = self._tensor(vectors.vectors("query", data.queries.index))
-        items, answers, penalties = self.catalogue(data, vectors)
+        items, positives, penalties = self.catalogue(data, vectors)
         groups = pd.factorize(pd.concat([data.queries["group"], self.facts["group"]]))[0]
         own_groups, example_groups = self._tensor(groups).split([len(queries), len(self.examples)])
 
         def nearest(block: Tensor, cosines: Tensor, groups: Tensor) -> Tensor:
             # A training row mustn't meet its own group, which no new query will.
-            hidden = (answers < 0) | ((groups[:, None] == example_groups) & shard.is_training)
+            hidden = (positives < 0) | ((groups[:, None] == example_groups) & shard.is_training)
             nearness = (block @ self.examples.T).masked_fill_(hidden, -torch.inf)
-            return cosines.scatter_reduce(1, answers.clamp(min=0).expand(len(block), -1), nearness, "amax")
+            return cosines.scatter_reduce(1, positives.clamp(min=0).expand(len(block), -1), nearness, "amax")
 
         def similarity(rows: slice, pool: slice) -> Tensor:
             cosines = queries[rows] @ items.T
@@ -102,13 +102,13 @@ class Recollection(Model):
         return search(data, similarity, config.temperature, config.listed(data))
 
     def _catalogue(self, data: RankingSet, vectors: Scores) -> tuple[Tensor, Tensor, Tensor]:
-        """The items' vectors, each example's answer among them, and their penalties."""
+        """The items' vectors, each example's positive among them, and their penalties."""
         items = self._tensor(vectors.vectors("item", data.items.index))
         count = min(self.config.hub_examples, len(self.examples))
         crowding = [(block @ self.examples.T).topk(count).values.mean(1) for block in self._blocks(items)]
-        return items, self._answer_rows(data), self.config.hub * torch.cat(crowding)
+        return items, self._positive_rows(data), self.config.hub * torch.cat(crowding)
 
-    def _answer_rows(self, data: RankingSet) -> Tensor:
+    def _positive_rows(self, data: RankingSet) -> Tensor:
         """Of each example, or -1. An id alone won't do: other items may have been given the same ones."""
         rows = pd.Index(data.items["id"]).get_indexer(self.facts["id"])
         fields = self.facts.columns.drop("group").intersection(data.items.columns)

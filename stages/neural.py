@@ -4,35 +4,41 @@ import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 
-import torch
-from pydantic import create_model
+from pydantic import SerializeAsAny, create_model, model_validator
 
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.runtime import Runtime
-from rankstack.core.data import Side
 from rankstack.core.errors import UserError
-from rankstack.core.files import write_json
 from rankstack.core.metrics import pooled
 from rankstack.core.settings import Affects
 from rankstack.core.shard import Shard
-from rankstack.core.templates import Template
-from rankstack.heads.base import Head, HeadConfig, Reranker, Retriever, Setup, Trainable
-from rankstack.stages.applied import Recall, Rerank
-from rankstack.stages.base import Job, Model, RecallConfig, RerankConfig, Stage, StageConfig
+from rankstack.heads.base import Head, HeadConfig, Reranker, Retriever, Setup
+from rankstack.heads.losses import RankingLoss, Softmax
+from rankstack.stages.base import (
+    Job,
+    Model,
+    RecallConfig,
+    RerankConfig,
+    RerankStage,
+    Stage,
+    StageConfig,
+    Templates,
+)
+from rankstack.stages.common.head_models import Recall, Rerank
+from rankstack.stages.common.training import train_and_save
+from rankstack.trainers.config import TrainConfig
 from rankstack.trainers.folds import first_groups
-from rankstack.trainers.loop import Course, Trainer
+from rankstack.trainers.loop import TrainingPlan
 from rankstack.trainers.negatives import Negatives, Sampler, Teacher
-from rankstack.trainers.schedule import Schedule
 
 MINED_NEGATIVES = 3  # a retriever's default, where it has a stage to mine
-PROBED_STEPS = 4
-HISTORY = "history.json"
 
 
-class Training(Schedule):
+class RankerTrainConfig(TrainConfig):
     negatives: Negatives = Negatives()
     teacher: Teacher | None = None
     """Distil an earlier stage's probabilities."""
@@ -41,8 +47,22 @@ class Training(Schedule):
 class NeuralConfig(HeadConfig, StageConfig):
     init_from: Annotated[str | None, Affects.NOTHING] = None
     """Start from an earlier stage's model, or from a folder with your own checkpoint or adapter."""
-    train: Training | None = Training()
+    train: RankerTrainConfig | None = RankerTrainConfig()
     """`null` uses the model as it is."""
+    loss: SerializeAsAny[RankingLoss] = Softmax()
+    """A [loss's](stages.md#losses) name, or its `kind` and its settings."""
+
+    @property
+    def ranking_loss(self) -> RankingLoss:
+        """A plugin's head may have a `loss` setting of its own."""
+        return self.loss if isinstance(self.loss, RankingLoss) else Softmax()
+
+    @model_validator(mode="after")
+    def _loss_suits_the_teacher(self) -> Self:
+        loss = self.ranking_loss
+        if self.train and loss.teacher == ("unused" if self.train.teacher else "required"):
+            raise ValueError(f"the loss {loss.kind} {'takes no' if self.train.teacher else 'needs a'} train.teacher.")
+        return self
 
 
 class RetrieverConfig(NeuralConfig, RecallConfig):
@@ -58,24 +78,8 @@ class RerankerConfig(NeuralConfig, RerankConfig):
 NeuralT = TypeVar("NeuralT", bound=NeuralConfig)
 
 
-def train_and_save(model: Trainable[Any], course: Course[Any], schedule: Schedule, job: Job, folder: Path) -> None:
-    timed = replace(course, steps=(course.steps * PROBED_STEPS)[:PROBED_STEPS], evaluate=None)
-    trainer = Trainer(model, timed if job.probe else course, schedule, job.runtime, job.work)
-    history = trainer.train()
-    if job.probe:  # the first step warms up
-        job.probe(sum(trainer.seconds[1:]) / sum(map(len, timed.steps[1:])) * sum(map(len, course.steps)))
-    if trainer.team.is_first:
-        model.save(folder)
-        write_json(folder / HISTORY, history)
-    model.close()
-
-
 class NeuralStage(Stage[NeuralT]):
     head: ClassVar[type[Head[Any]]]
-
-    @property
-    def training_sets(self) -> list[str]:
-        return self.config.train.data if self.config.train else []
 
     @property
     def fit_inputs(self) -> list[str]:
@@ -101,7 +105,7 @@ class NeuralStage(Stage[NeuralT]):
         train = self.config.train
         return bool(train and train.evals and not train.patience)
 
-    def templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
+    def templates(self) -> Templates:
         return self.config.templates()
 
     def check_environment(self) -> None:
@@ -110,13 +114,14 @@ class NeuralStage(Stage[NeuralT]):
             start = Path(self.init_from) if self.init_from else None
             is_folder = start is not None and any(start.glob("*config.json"))
             checkpoint = Checkpoint(self.backbone, start if is_folder else None)
-            checkpoint.check()
             starts_from_a_stage = start is not None and not is_folder
             self.config.check_checkpoint(checkpoint, trained=self.config.train is not None or starts_from_a_stage)
 
     def fingerprint(self) -> object:
         stops_on_metric = self.config.train and self.config.train.patience
-        return super().fingerprint(), stops_on_metric and self.task.config.model_dump()
+        loss = self.config.ranking_loss
+        metric = stops_on_metric and self.task.config.model_dump()
+        return super().fingerprint(), metric, type(loss).__name__, loss.version
 
     def fit(self, job: Job, folder: Path) -> None:
         train = self.config.train
@@ -125,20 +130,20 @@ class NeuralStage(Stage[NeuralT]):
                 shutil.copytree(job.start, folder, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
             return
         rows, watched = self._split(job, train)
-        torch.manual_seed(job.seed)
-        head = self.head(self.config, Setup(job.runtime, job.start, rows))
-        sampler = self._sampler(head, rows, train)
         queries = rows.data.queries
-        units = queries["siblings"] if head.wants_siblings(rows.data) else queries.index
-        steps = train.steps(units.to_numpy(), queries["weight"].to_numpy(), job.seed)
 
-        def evaluate() -> float:
-            assert watched
+        def evaluate(head: Head[Any], watched: Shard) -> float:
             scores = self.view(for_training=True).model(head)(watched.without_labels())
             return pooled(self.task.measure(watched.data, scores))
 
-        course = Course(job.title, steps, sampler.batch, job.seed, self.task.metric, evaluate if watched else None)
-        train_and_save(head, course, train, job, folder)
+        def plan_for(head: Head[Any]) -> TrainingPlan[Any]:
+            units = queries["siblings"] if head.wants_siblings(rows.data) else queries.index
+            steps = train.steps(units.to_numpy(), queries["weight"].to_numpy(), job.seed)
+            sampler, metric = self._sampler(head, rows, train), partial(evaluate, head, watched) if watched else None
+            return TrainingPlan(job.title, steps, sampler.batch, job.seed, self.task.metric, metric)
+
+        build = partial(self.head, self.config, Setup(job.runtime, job.start, rows))
+        train_and_save(build, plan_for, train, job, folder)
 
     def load(self, folder: Path, runtime: Runtime) -> Model:
         return self.model(self.head(self.config, Setup(runtime, folder)).eval(), folder)
@@ -149,14 +154,14 @@ class NeuralStage(Stage[NeuralT]):
     def model(self, head: Any, folder: Path | None = None) -> Recall | Rerank:
         raise NotImplementedError
 
-    def _sampler(self, head: Head[Any], rows: Shard, train: Training) -> Sampler:
+    def _sampler(self, head: Head[Any], rows: Shard, train: RankerTrainConfig) -> Sampler:
         raise NotImplementedError
 
     def _trimmed(self, shard: Shard) -> Shard:
         """The shard without the scores that training won't read, since all shards are held at once."""
         return shard
 
-    def _split(self, job: Job, train: Training) -> tuple[Shard, Shard | None]:
+    def _split(self, job: Job, train: RankerTrainConfig) -> tuple[Shard, Shard | None]:
         """The rows to train on, and those to watch. A metric that decides anything never sees validation."""
         rows = Shard.concat(list(map(self._trimmed, job.shards())))
         if train.patience:
@@ -174,13 +179,16 @@ class RetrieverStage(NeuralStage[RetrieverConfig]):
     def model(self, head: Retriever[Any], folder: Path | None = None) -> Recall:
         return Recall(head, self.config, self.config.keep_vectors, folder)
 
-    def _sampler(self, head: Head[Any], rows: Shard, train: Training) -> Sampler:
-        default = MINED_NEGATIVES if train.negatives.stage else head.default_negatives(rows.data)
-        count = default if train.negatives.count is None else train.negatives.count
-        return Sampler(rows, train.negatives, count, train.teacher)
+    def _sampler(self, head: Head[Any], rows: Shard, train: RankerTrainConfig) -> Sampler:
+        loss, negatives = self.config.ranking_loss, train.negatives
+        if loss.teacher == "required" and not negatives.stage:  # it can learn only from items that the teacher scored
+            negatives = negatives.model_copy(update={"stage": self.teacher})
+        default = MINED_NEGATIVES if negatives.stage else head.default_negatives(rows.data)
+        count = default if negatives.count is None else negatives.count
+        return Sampler(rows, negatives, count, train.teacher, loss=loss)
 
 
-class RerankerStage(NeuralStage[RerankerConfig]):
+class RerankerStage(NeuralStage[RerankerConfig], RerankStage[RerankerConfig]):
     @property
     def inputs(self) -> list[str]:
         return list(dict.fromkeys([self.config.input, *self.config.stages_read(), *self.vector_inputs]))
@@ -195,13 +203,15 @@ class RerankerStage(NeuralStage[RerankerConfig]):
         depth = max(train.negatives.depth or 0, self.config.train_depth)
         return replace(shard, inputs={**shard.inputs, name: shard.inputs[name].top(depth)})
 
-    def _sampler(self, head: Head[Any], rows: Shard, train: Training) -> Sampler:
+    def _sampler(self, head: Head[Any], rows: Shard, train: RankerTrainConfig) -> Sampler:
         given = train.negatives
         window = {"stage": given.stage or self.config.input, "depth": given.depth or self.config.train_depth}
         count = head.default_negatives(rows.data) if given.count is None else given.count
-        return Sampler(rows, given.model_copy(update=window), count, train.teacher, head.needs_answer)
+        negatives = given.model_copy(update=window)
+        return Sampler(rows, negatives, count, train.teacher, head.needs_answer, self.config.ranking_loss)
 
 
+@cache
 def stage_for(head: type[Head[Any]]) -> type[Stage[Any]]:
     """The stage that trains and applies this head. Its settings are the head's and the stage's together."""
     base: Any = RetrieverStage if issubclass(head, Retriever) else RerankerStage

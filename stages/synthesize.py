@@ -10,25 +10,33 @@ from typing import Annotated, Self
 import pandas as pd
 from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
 
-from rankstack.backbones.decoder import Reply
-from rankstack.backbones.writer import Writer, WriterConfig
-from rankstack.core.data import RankingSet, Side
+from rankstack.backbones.engines.base import Reply
+from rankstack.backbones.generator import Generator, GeneratorConfig
+from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError, unknown
 from rankstack.core.files import write_json
 from rankstack.core.progress import say
 from rankstack.core.shard import Shard
 from rankstack.core.templates import Draft, Piece, Template, plain_text
-from rankstack.stages.base import REPORT, ROWS, TRAIN, Job, Stage, StageConfig
-from rankstack.stages.commissions import Commission, Wanted, commissions
+from rankstack.stages.base import (
+    REPORT,
+    ROWS,
+    TRAIN,
+    Job,
+    RowsStage,
+    StageConfig,
+    Templates,
+)
+from rankstack.stages.common.generation_requests import GenerationRequest, RequestsConfig, generation_requests
 
 FIELD_TOKENS = 256
 
 
-class Judge(WriterConfig):
+class Judge(GeneratorConfig):
     instruction: str = "Check that the query is sound, and that the item is really its answer."
 
 
-class SynthesizeConfig(WriterConfig, Wanted, StageConfig):
+class SynthesizeConfig(GeneratorConfig, RequestsConfig, StageConfig):
     max_new_tokens: PositiveInt = 768
     temperature: NonNegativeFloat | None = 0.8
     instruction: str
@@ -49,14 +57,13 @@ class SynthesizeConfig(WriterConfig, Wanted, StageConfig):
         return self
 
 
-class Synthesize(Stage[SynthesizeConfig]):
+class Synthesize(RowsStage[SynthesizeConfig]):
     """Each fold has its own rows, since even which items count as unseen depends on labels.
 
-    Folds mostly ask for the same rows, and the writer pays for each only once.
+    Folds mostly ask for the same rows, and the generator pays for each only once.
     """
 
     Config = SynthesizeConfig
-    makes = "rows"
 
     @property
     def training_sets(self) -> list[str]:
@@ -66,18 +73,18 @@ class Synthesize(Stage[SynthesizeConfig]):
     def fit_inputs(self) -> list[str]:
         return list(filter(None, [self.config.confusions]))
 
-    def templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
+    def fit_templates(self) -> Templates:
         return [(Template(self.config.item, "item"), ("item",))]
 
     def check(self, data: RankingSet, folds: pd.Series) -> None:
         if not data.shared:
             raise UserError("synthesize writes queries for a catalogue that all queries share, and this task has none.")
-        if strangers := self.config.fields.keys() - data.fields("query"):
-            raise unknown("query field", min(strangers), data.fields("query"))
+        if unknown_names := self.config.fields.keys() - data.fields("query"):
+            raise unknown("query field", min(unknown_names), data.fields("query"))
 
     def check_environment(self) -> None:
-        for writer in filter(None, [self.config, self.config.judge]):
-            writer.check_environment()
+        for generator in filter(None, [self.config, self.config.judge]):
+            generator.check_environment()
 
     def fingerprint(self) -> object:
         return self.config.author(), self.config.judge and self.config.judge.author()
@@ -88,25 +95,25 @@ class Synthesize(Stage[SynthesizeConfig]):
         items = dict(
             zip(data.items.index, Template(config.item, "item").drafts(data, items=data.items.index), strict=True)
         )
-        asked = commissions(config, shards, job.seed, job.trial_share)
+        asked = generation_requests(config, shards, job.seed, job.trial_share)
         prompts = [self._prompt(each, data, items) for each in asked]
-        with closing(Writer(config, job.runtime, self.cache)) as writer:
-            replies = writer.write(prompts, job.title, [each.draw for each in asked])
+        with closing(Generator(config, job.runtime, self.cache)) as generator:
+            replies = generator.generate(prompts, job.title, [each.draw for each in asked])
 
         counts: Counter[str] = Counter()
         seen = {_plain(texts) for texts in data.queries[list(config.fields)].astype(str).itertuples(index=False)}
         rows = []
-        for commission, reply in zip(asked, replies, strict=True):
+        for request, reply in zip(asked, replies, strict=True):
             row = self._parse(reply)
-            if fault := self._fault(reply, row, plain_text(items[commission.item]), seen):
+            if fault := self._fault(reply, row, plain_text(items[request.item]), seen):
                 counts[fault] += 1
             else:
                 seen.add(_plain(row.values()))
-                rows.append((commission, row))
+                rows.append((request, row))
         if config.judge and rows:
-            questions = [self._question(config.judge, row, items[commission.item]) for commission, row in rows]
-            with closing(Writer(config.judge, job.runtime, self.cache)) as judge:
-                verdicts = judge.write(questions, f"{job.title}, judging")
+            questions = [self._question(config.judge, row, items[request.item]) for request, row in rows]
+            with closing(Generator(config.judge, job.runtime, self.cache)) as judge:
+                verdicts = judge.generate(questions, f"{job.title}, judging")
             passed = [_tagged(verdict.text, "verdict").casefold().startswith("yes") for verdict in verdicts]
             counts["rejected by the judge"] = passed.count(False)
             rows = [each for each, keep in zip(rows, passed, strict=True) if keep]
@@ -118,25 +125,25 @@ class Synthesize(Stage[SynthesizeConfig]):
         say(f"{job.title}: {summary}")
         write_json(folder / REPORT, {"asked": len(asked), "kept": len(rows), "dropped": +counts})
         table = pd.DataFrame([row for _, row in rows])
-        table["item"] = data.column("item", "id", [commission.item for commission, _ in rows])
-        table["sources"] = [" ".join(data.column("query", "id", commission.examples)) for commission, _ in rows]
+        table["item"] = data.column("item", "id", [request.item for request, _ in rows])
+        table["sources"] = [" ".join(data.column("query", "id", request.examples)) for request, _ in rows]
         table.to_parquet(folder / ROWS)
 
-    def _prompt(self, commission: Commission, data: RankingSet, items: dict[int, Draft]) -> Draft:
+    def _prompt(self, request: GenerationRequest, data: RankingSet, items: dict[int, Draft]) -> Draft:
         prompt = [Piece(f"{self.config.instruction}\nWe need more labelled queries for this task.")]
-        for query, answer in zip(commission.examples, commission.answers, strict=True):
+        for query, answer in zip(request.examples, request.positives, strict=True):
             row = {field: str(data.queries.at[query, field]) for field in self.config.fields}
             prompt += [Piece("\n\nAn example, whose answer is: "), *items[answer], *_written(row)]
-        for other in commission.confused_with:
+        for other in request.confused_with:
             prompt += [Piece("\n\nNot to be confused with: "), *items[other]]
         order = (
             "Rewrite the example with new details, keeping its answer"
-            if commission.rewrites
+            if request.rewrites
             else "Write a new query whose answer is"
         )
         form = "".join(f"\n<{field}>{hint}</{field}>" for field, hint in self.config.fields.items())
         closing = f"\n\nFirst think it through, and check your working. Then end with exactly this form:{form}"
-        return [*prompt, Piece(f"\n\n{order}: "), *items[commission.item], Piece(closing)]
+        return [*prompt, Piece(f"\n\n{order}: "), *items[request.item], Piece(closing)]
 
     def _question(self, judge: Judge, row: dict[str, str], item: Draft) -> Draft:
         opening = Piece(f"{self.config.instruction}\n{judge.instruction}\n\nQuery:")

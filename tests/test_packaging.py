@@ -9,8 +9,8 @@ import zipfile
 import pandas as pd
 import pytest
 
-from rankstack import registry
 from rankstack.core.files import files_under
+from rankstack.recipes import registry
 
 PACKAGES = ("app", "backbones", "configs", "core", "heads", "stages", "tasks", "trainers")
 
@@ -64,7 +64,7 @@ def test_a_demo_runs_from_the_wheel_with_real_models(wheel, tmp_path, task, rows
 
 def test_no_shared_layer_names_a_task(source):
     shared = [
-        path for package in set(PACKAGES) - {"tasks", "configs", "app"} for path in (source / package).glob("*.py")
+        path for package in set(PACKAGES) - {"tasks", "configs", "app"} for path in (source / package).rglob("*.py")
     ]
     assert [path.name for path in shared if re.search("eedi|ai4code", path.read_text(), re.IGNORECASE)] == []
 

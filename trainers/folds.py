@@ -7,7 +7,7 @@ import pandas as pd
 from pydantic import Field
 
 from rankstack.core.arrays import Array
-from rankstack.core.data import scramble
+from rankstack.core.data import stable_hash
 from rankstack.core.errors import UserError
 from rankstack.core.settings import Settings
 
@@ -32,12 +32,12 @@ def assign_folds(groups: pd.Series, count: int) -> Array:
             "Lower split.folds, raise limit, or group the rows more finely."
         )
     folds = np.empty(len(groups), np.int32)
-    for fold, (_, rows) in enumerate(GroupKFold(count).split(groups, groups=scramble(groups))):
+    for fold, (_, rows) in enumerate(GroupKFold(count).split(groups, groups=stable_hash(groups))):
         folds[rows] = fold
     return folds
 
 
 def first_groups(groups: pd.Series, count: int) -> Array:
     """A mask of the rows in `count` groups, always the same ones."""
-    codes = scramble(groups)
+    codes = stable_hash(groups)
     return np.isin(codes, np.unique(codes)[:count])

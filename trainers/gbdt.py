@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
 
-from rankstack.core.arrays import Array, Runs
+from rankstack.core.arrays import Array, Segments
 from rankstack.core.errors import UserError
 from rankstack.core.settings import Settings, Share
 
@@ -53,7 +53,7 @@ class LightGBM(Library):
         import lightgbm
 
         params = {
-            "objective": "l1" if rows.query is None else _softmax_objective(rows, Runs(rows.query)),
+            "objective": "l1" if rows.query is None else _softmax_objective(rows, Segments(rows.query)),
             "learning_rate": self.rate,
             "num_leaves": self.leaves,
             "min_data_in_leaf": self.min_leaf_rows,
@@ -123,24 +123,24 @@ def _damaged(path: Path) -> UserError:
     return UserError(f"{path} is damaged. Copy the whole folder, or run the recipe again.")
 
 
-def _softmax_objective(rows: Rows, runs: Runs) -> Any:
+def _softmax_objective(rows: Rows, segments: Segments) -> Any:
     """Unlike LambdaRank's, these scores are log-probabilities, so they mix and decode as every stage's do."""
 
     def gradients(logits: Array, _: object) -> tuple[Array, Array]:
-        probability = runs.softmax(logits)
+        probability = segments.softmax(logits)
         return rows.weight * (probability - rows.target), rows.weight * probability * (1 - probability)
 
     return gradients
 
 
-def fit_linear_softmax(features: Array, target: Array, weight: Array, runs: Runs) -> Array:
+def fit_linear_softmax(features: Array, target: Array, weight: Array, segments: Segments) -> Array:
     """The weights, none negative, under which a softmax of the features best predicts the target."""
     from scipy.optimize import minimize
 
-    weight = weight / weight[runs.starts].sum()
+    weight = weight / weight[segments.starts].sum()
 
     def loss(coefficients: Array) -> tuple[float, Array]:
-        probability = runs.softmax(features @ coefficients)
+        probability = segments.softmax(features @ coefficients)
         value = -(weight * target) @ np.log(probability.clip(1e-300))
         return value, (weight * (probability - target)) @ features
 

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks.scale import generated
-from rankstack import display
+from rankstack.reports import terminal
 
 HERE = Path(__file__).parent
 TRAIN, TEST, ITEMS, QUERIES = 139_000, 20_000, 1_000_000, 2_000
@@ -63,7 +63,7 @@ def main():
     for name in arguments.cases:
         with tempfile.TemporaryDirectory(dir=arguments.folder) as work:
             rows += CASES[name](arguments.folder.resolve(), work)
-    print(f"\n{display.table(rows)}")
+    print(f"\n{terminal.table(rows)}")
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ MOST_CELLS = 500
 SHARED_WORDS = 2  # that a markdown cell takes from the code after it, so that there is something to learn
 
 
-class Writer:
+class Generator:
     def __init__(self):
         self.rng = rng = np.random.default_rng(0)
         words = np.array(["".join(rng.choice(list(string.ascii_lowercase), rng.integers(2, 10))) for _ in range(WORDS)])
@@ -47,7 +47,7 @@ class Writer:
 
 
 def write_notebooks(folder, train, test):
-    writer, rows = Writer(), []
+    writer, rows = Generator(), []
     for part, count in (("train", train), ("test", test)):
         (folder / part).mkdir(parents=True)
         for _ in range(count):
@@ -63,7 +63,7 @@ def write_catalogue(folder, items, queries):
     """For the retrieval task, with an encoder of no layers: vectors as wide as MiniLM's, at next to no cost."""
     import transformers
 
-    writer = Writer()
+    writer = Generator()
     folder.mkdir(parents=True)
     catalogue = pd.DataFrame({"id": range(items), "text": map(" ".join, writer.texts(np.full(items, 6)))})
     catalogue.to_parquet(folder / "items.parquet")

@@ -8,8 +8,8 @@ from pkgutil import resolve_name
 from benchmarks.speed.race import processor_limit
 from benchmarks.speed.rig import RIG
 from benchmarks.speed.texts import LENGTHS, Data
-from rankstack import display
-from rankstack.backbones import onednn
+from rankstack.backbones.fastpaths import onednn
+from rankstack.reports import terminal
 
 # By name, since some peers can't be installed side by side.
 ROWS = {
@@ -57,7 +57,7 @@ def main():
         results.append({"name": name, **found, "share_of_limit": share, "lengths": arguments.lengths})
         arguments.output.write_text(json.dumps(results, indent=2) + "\n")
         print(f"{name}: {found['ratio']:.2f}x", flush=True)
-    table = display.table([{key: row.get(key) for key in SHOWN} for row in results])
+    table = terminal.table([{key: row.get(key) for key in SHOWN} for row in results])
     print(f"\n{table}\n\nThe limit is {limit:,.0f} GFLOP/s in {RIG.dtype}. Wrote {arguments.output}")
 
 

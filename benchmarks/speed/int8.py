@@ -14,11 +14,11 @@ from sentence_transformers import SentenceTransformer, export_static_quantized_o
 from benchmarks.speed.encoders import side_texts, two_tower
 from benchmarks.speed.race import SCORING, Side, at_best_batch, race, timed
 from benchmarks.speed.rig import ENCODER, RIG
-from rankstack.comparing.statistics import interval
 from rankstack.core.data import SIDES
 from rankstack.core.metrics import average_precision
 from rankstack.core.templates import Piece
-from rankstack.stages.search import search_vectors
+from rankstack.reports.statistics import interval
+from rankstack.stages.common.search import search_vectors
 from rankstack.tasks.ai4code import AI4Code
 from rankstack.tasks.eedi import DEPTH, Eedi
 

@@ -12,11 +12,11 @@ from benchmarks.speed.rig import RIG
 from rankstack.core.metrics import pooled
 from rankstack.core.shard import Shard
 from rankstack.heads.base import EVERY_ITEM
-from rankstack.stages.search import search_vectors
+from rankstack.stages.common.search import search_vectors
 from rankstack.tasks.ai4code import AI4Code, AI4CodeConfig
+from rankstack.trainers.config import TrainConfig
 from rankstack.trainers.folds import assign_folds
 from rankstack.trainers.negatives import Negatives, Sampler
-from rankstack.trainers.schedule import Schedule
 
 NEGATIVES, RATE = 9, 5e-5
 TRAINED_CELLS = RIG.sized(230, 1500)
@@ -40,7 +40,7 @@ def recall_train(data, trained_cells=TRAINED_CELLS, measured_cells=1200):
     )
     shard = Shard(train)
     head, peer = two_tower(AI4Code, shard), SentenceTransformer(RIG.encoder, **RIG.loading(True))
-    steps = Schedule().steps(train.queries["siblings"].to_numpy(), np.ones(len(train.queries)), seed=0)
+    steps = TrainConfig().steps(train.queries["siblings"].to_numpy(), np.ones(len(train.queries)), seed=0)
 
     def theirs(steps):
         slates = (

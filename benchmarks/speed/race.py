@@ -12,10 +12,10 @@ import torch
 from transformers import PrinterCallback, TrainerCallback
 
 from benchmarks.speed.rig import RIG
-from rankstack.backbones import onednn
 from rankstack.backbones.adapters import projections
-from rankstack.trainers.loop import Course, Trainer
-from rankstack.trainers.schedule import Schedule
+from rankstack.backbones.fastpaths import onednn
+from rankstack.trainers.config import TrainConfig
+from rankstack.trainers.loop import Trainer, TrainingPlan
 
 STANDSTILL = 1e-12  # a rate at which each step does all its work, and both sides keep the same weights
 # Passes over the weights that a token takes: forward; back to the inputs as well; and to the weights too.
@@ -106,9 +106,9 @@ def our_training(head, make_batch, rate=STANDSTILL):
 
     def work(steps):
         with tempfile.TemporaryDirectory() as folder:
-            course = Course("rankstack", list(steps), make_batch, 0)
+            course = TrainingPlan("rankstack", list(steps), make_batch, 0)
             seconds, history = timed(
-                Trainer(head, course, Schedule(rate=rate, head_rate=rate), RIG.runtime, Path(folder)).train
+                Trainer(head, course, TrainConfig(rate=rate, head_rate=rate), RIG.runtime, Path(folder)).train
             )()
         return seconds, np.mean([row["loss"] for row in history])
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 import transformers
 
-from rankstack.recipe import Recipe
+from rankstack.recipes.schema import Recipe
 
 ENCODER, CROSS_ENCODER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

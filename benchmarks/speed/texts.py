@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from rankstack.core.shard import Shard
-from rankstack.stages.lexical import LexicalConfig, Matcher
-from rankstack.stages.shortlist import slates_of
+from rankstack.stages.common.shortlist import slates_of
+from rankstack.stages.lexical import LexicalConfig, LexicalModel
 from rankstack.tasks.ai4code import AI4Code, AI4CodeConfig
 from rankstack.tasks.eedi import Eedi, EediConfig
 from rankstack.trainers.negatives import Negatives, Sampler
@@ -27,7 +27,7 @@ class Data:
     def eedi(self):
         data = Eedi(EediConfig()).read_train(self.eedi_folder).labelled()
         words = LexicalConfig(kind="lexical", query=Eedi.wording["query"], item=Eedi.wording["item"])
-        return Shard(data, {"words": Matcher(words, 1)(Shard(data))})
+        return Shard(data, {"words": LexicalModel(words, 1)(Shard(data))})
 
     @cached_property
     def notebooks(self):

@@ -37,8 +37,8 @@ def read_train(folder: Path) -> Iterator[Notebook]:
 
 def read_test(folder: Path) -> Iterator[Notebook]:
     files = [file for file in entries(folder / "test") if {".json", ".ipynb"} & set(map(str.lower, file.suffixes))]
-    if strangers := [file for file in files if file.suffix.lower() != ".json"]:
-        raise UserError(f"{strangers[0]} looks like a test notebook, but only plain .json files are read here.")
+    if unknown_names := [file for file in files if file.suffix.lower() != ".json"]:
+        raise UserError(f"{unknown_names[0]} looks like a test notebook, but only plain .json files are read here.")
     if not files:
         raise UserError(f"{folder / 'test'}: no notebooks (*.json). Give the competition's folder as data.")
     return map(_read_notebook, files)

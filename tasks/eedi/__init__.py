@@ -67,9 +67,9 @@ class Eedi(Task[EediConfig]):
     def decode(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
         top = scores.top(DEPTH)
         items = data.column("item", "id", top.pairs["item"])
-        ids = data.column("query", "id", top.runs.keys)
+        ids = data.column("query", "id", top.segments.keys)
         return pd.DataFrame(
-            {"QuestionId_Answer": ids, "MisconceptionId": [" ".join(items[rows]) for rows in top.runs.slices()]},
+            {"QuestionId_Answer": ids, "MisconceptionId": [" ".join(items[rows]) for rows in top.segments.slices()]},
             index=[name.zfill(24) for name in ids],  # so that 9_A sorts before 10_A
         )
 

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from rankstack import UserError
 from rankstack.backbones.adapters import average_checkpoints
-from rankstack.stages.shortlist import slates_of
+from rankstack.stages.common.shortlist import slates_of
 from tests.support.building import disturb, make_head, shard_of
 
 

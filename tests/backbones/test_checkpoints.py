@@ -348,7 +348,7 @@ def test_a_fast_path_that_changes_the_output_is_left_out(monkeypatch, capsys):
     model = classifier("qwen3")
     expected = table(head_of("pairwise", model))
     assert "left out" not in capsys.readouterr().err
-    monkeypatch.setattr("rankstack.backbones.decoder.tree_mask", lambda *_: None)
+    monkeypatch.setattr("rankstack.backbones.engines.decoder.tree_mask", lambda *_: None)
     same(table(head_of("pairwise", model)), expected)
     assert "packing would change this model's output" in capsys.readouterr().err
 

@@ -3,10 +3,10 @@ import torch
 
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.config import BackboneConfig
+from rankstack.backbones.engines.transformers import Transformer
 from rankstack.backbones.memory import Shape
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
-from rankstack.backbones.transformer import Transformer
 from tests.support.tiny import qwen_shape, save_tiny
 
 
@@ -24,7 +24,7 @@ def test_the_estimate_is_near_what_the_backward_pass_keeps(tmp_path, kind, lora,
         Checkpoint(BackboneConfig(model=folder, lora=lora, max_tokens=64)),
         Runtime(device="cpu", precision=precision),
     )
-    backbone, kept = Transformer(checkpoint, Tokenizer(checkpoint), "AutoModel", runtime, trainable=True), {}
+    backbone, kept = Transformer(checkpoint, Tokenizer(checkpoint), "token_states", runtime, trainable=True), {}
 
     def keep(tensor):
         kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()

@@ -1,9 +1,9 @@
 import pytest
 
 import rankstack
-from rankstack import layering
 from rankstack.backbones import config
-from rankstack.recipe import Recipe
+from rankstack.recipes import loader
+from rankstack.recipes.schema import Recipe
 from rankstack.trainers.negatives import Sampler
 from tests.support.published import PUBLISHED, RECIPES, run_shrunk
 
@@ -11,7 +11,7 @@ from tests.support.published import PUBLISHED, RECIPES, run_shrunk
 @pytest.mark.parametrize("name", RECIPES)
 def test_it_opens_with_its_command_and_passes_plan_at_full_size(name, planted, monkeypatch):
     monkeypatch.setattr(config, "model_file", lambda *_: None)  # as on a machine with no network
-    assert f"rankstack run {name}" in layering.locate(name).read_text().splitlines()[0]
+    assert f"rankstack run {name}" in loader.locate(name).read_text().splitlines()[0]
     for overrides in ([], [f"data={planted[name.partition('/')[0]]}"]):
         assert len(rankstack.plan(name, *overrides).stages) == len(Recipe.load(name).stages)
 

@@ -9,7 +9,7 @@ import pytest
 
 import rankstack
 from rankstack import UserError
-from rankstack.saved_run import FORMAT
+from rankstack.artifacts.saved_run import FORMAT
 
 HERE = Path(__file__).parent
 

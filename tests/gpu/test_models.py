@@ -11,9 +11,9 @@ import torch
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.memory import CUDA_OVERHEAD, Shape, place, training_bytes
 from rankstack.backbones.runtime import GIB, Runtime
-from rankstack.stages.shortlist import slates_of
-from rankstack.trainers.loop import Course, Trainer
-from rankstack.trainers.schedule import Schedule
+from rankstack.stages.common.shortlist import slates_of
+from rankstack.trainers.config import TrainConfig
+from rankstack.trainers.loop import Trainer, TrainingPlan
 from tests.support.building import disturb, make_batch, make_head, scores, shard_of
 from tests.support.tiny import SHAPE, qwen_shape, save_tiny
 
@@ -55,7 +55,7 @@ def _free_memory():
 
 @pytest.fixture
 def t4():
-    torch.cuda.set_per_process_memory_fraction(min((T4_GIB * GIB - CUDA_OVERHEAD) / runtime().card_bytes, 1))
+    torch.cuda.set_per_process_memory_fraction(min((T4_GIB * GIB - CUDA_OVERHEAD) / runtime().gpu_bytes, 1))
     yield runtime("fp16", gpu_memory=T4_GIB, quantize_to_fit=True)
     torch.cuda.set_per_process_memory_fraction(1.0)
 
@@ -66,11 +66,11 @@ def runtime(precision="fp32", **settings):
 
 def step(head, shard, on, folder, negatives=3):
     """The loss and the gradient of eight queries, scaled in fp16 as training does."""
-    trainer = Trainer(head.train(), Course("check", [], None, 0), Schedule(), on, folder)
+    trainer = Trainer(head.train(), TrainingPlan("check", [], None, 0), TrainConfig(), on, folder)
     batch = make_batch(head, shard, negatives, rows=np.arange(len(shard.data.queries))[:8])
     scale = 64 if on.precision == "fp16" else 1
     trainer.optimizer.zero_grad(set_to_none=False)
-    loss = trainer.team.backward(trainer.team.losses(batch), lambda value: scale * value)
+    loss = trainer.strategy.backward(trainer.strategy.losses(batch), lambda value: scale * value)
     return loss, torch.cat([each.grad.flatten() / scale for each in trainer.weights.values() if each.grad is not None])
 
 
@@ -162,7 +162,11 @@ def test_the_training_estimate_is_near_the_measured_peak(backbones, shard, tmp_p
     head = make_head("listwise", "eedi", shard, runtime=on, backbone=backbone, query=LONG_QUERY)
     steps = [np.arange(64)] * 2
     Trainer(
-        head, Course("check", steps, lambda rows, _: make_batch(head, shard, 24, rows), 0), Schedule(), on, tmp_path
+        head,
+        TrainingPlan("check", steps, lambda rows, _: make_batch(head, shard, 24, rows), 0),
+        TrainConfig(),
+        on,
+        tmp_path,
     ).train()
     estimate = training_bytes(Shape(Checkpoint(head.config.backbone)), on, recomputing) - CUDA_OVERHEAD
     measured = torch.cuda.max_memory_allocated()
@@ -174,8 +178,8 @@ def test_the_training_estimate_is_near_the_measured_peak(backbones, shard, tmp_p
 def test_on_a_t4_too_large_a_micro_batch_shrinks(backbones, shard, tmp_path, t4, capsys):
     on, backbone = t4.model_copy(update={"batch_tokens": 65536}), backbones["qwen2"] | {"gradient_checkpointing": False}
     head = make_head("listwise", "eedi", shard, runtime=on, backbone=backbone, query=LONG_QUERY)
-    course = Course("check", [np.arange(144)], lambda rows, _: make_batch(head, shard, 24, rows), 0)
-    assert np.isfinite(Trainer(head, course, Schedule(), on, tmp_path).train()[0]["loss"])
+    course = TrainingPlan("check", [np.arange(144)], lambda rows, _: make_batch(head, shard, 24, rows), 0)
+    assert np.isfinite(Trainer(head, course, TrainConfig(), on, tmp_path).train()[0]["loss"])
     assert "out of memory: going on" in capsys.readouterr().err
 
 
@@ -190,4 +194,4 @@ def test_on_a_t4_a_7b_model_goes_into_4_bits(shard, tmp_path, request):
     placement = place(Checkpoint(head.config.backbone), on)
     assert placement.quantize
     assert np.isfinite(scores(head, shard)).all()
-    assert 0.85 < (placement.card_bytes - CUDA_OVERHEAD) / torch.cuda.max_memory_allocated() < 1.6
+    assert 0.85 < (placement.gpu_bytes - CUDA_OVERHEAD) / torch.cuda.max_memory_allocated() < 1.6

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rankstack
-from rankstack.recipe import Recipe
+from rankstack.recipes.schema import Recipe
 from rankstack.trainers.loop import Trainer
 from tests.support.commands import COMMAND, assert_same_models, free_address
 from tests.support.published import PUBLISHED, run_shrunk

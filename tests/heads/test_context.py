@@ -5,7 +5,7 @@ import torch
 
 from rankstack.core.shard import Shard
 from rankstack.heads.base import Slate
-from rankstack.stages.shortlist import slates_of
+from rankstack.stages.common.shortlist import slates_of
 from rankstack.tasks.ai4code.notebook import Notebook, to_ranking_set
 from rankstack.testing import random_scores
 from tests.support.building import disturb, make_head, shard_of
@@ -27,8 +27,8 @@ def test_the_token_budget_is_shared_among_the_cells(tiny, kind, max_tokens, show
     shard = long_notebook(3)
     head = make_head("context", "ai4code", shard, backbone={"model": tiny[kind], "max_tokens": max_tokens}, items=160)
     slates = slates_of(shard.inputs["earlier"].pairs)
-    (one,) = head._passes(shard.data, slates, None)
-    assert len(one.sheet.items) == shown
+    (one,) = head._windows(shard.data, slates, None)
+    assert len(one.matrix.items) == shown
     assert 0.9 * (max_tokens or 512) < sum(map(len, one.spans)) <= (max_tokens or 512)
     with torch.no_grad():
         assert head.rescore(shard, slates).outputs["position"].between(0, 1).all()
@@ -38,10 +38,10 @@ def test_like_queries_share_a_pass_with_their_top_items_and_training_samples_the
     shard = long_notebook()
     head = make_head("context", "ai4code", shard, backbone={"model": tiny["bert"]}, items=9)
     slates = [peaked(query, centre) for query, centre in enumerate([20, 150, 21, 151, 19, 149])]
-    passes = head._passes(shard.data, slates, None)
-    assert [each.sheet.queries.tolist() for each in passes] == [[0, 2, 4], [1, 3, 5]]
-    assert passes[0].sheet.items.tolist() == list(range(16, 25))
-    drawn = [head._passes(shard.data, slates[:1], np.random.default_rng(seed))[0].sheet.items for seed in range(30)]
+    passes = head._windows(shard.data, slates, None)
+    assert [each.matrix.queries.tolist() for each in passes] == [[0, 2, 4], [1, 3, 5]]
+    assert passes[0].matrix.items.tolist() == list(range(16, 25))
+    drawn = [head._windows(shard.data, slates[:1], np.random.default_rng(seed))[0].matrix.items for seed in range(30)]
     counts = np.bincount(np.concatenate(drawn), minlength=200)
     assert counts[20] > counts[26] > counts[60] == 0
 

@@ -7,7 +7,7 @@ from rankstack.core.shard import Shard
 from rankstack.core.templates import plain_text
 from rankstack.heads.base import pairs_of
 from rankstack.heads.examples import Examples, ExamplesConfig
-from rankstack.stages.shortlist import slates_of
+from rankstack.stages.common.shortlist import slates_of
 from rankstack.testing import random_scores
 from tests.support.building import (
     assert_same_step,

@@ -2,8 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from rankstack.stages.common.shortlist import merge
 from rankstack.stages.mixing import mean_of_folds, mix
-from rankstack.stages.shortlist import merge
 from tests.support.building import scores_from
 from tests.support.planted import write_eedi
 

@@ -7,10 +7,10 @@ import torch
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from rankstack.core.shard import Shard
-from rankstack.stages import search
-from rankstack.stages.lexical import LexicalConfig, Matcher
-from rankstack.stages.terms import CharacterTfidf
-from rankstack.stages.words import simple_words
+from rankstack.stages.common import search
+from rankstack.stages.common.lexical_indexes import CharacterTfidf
+from rankstack.stages.common.words import simple_words
+from rankstack.stages.lexical import LexicalConfig, LexicalModel
 from tests.support.building import catalogue_set, key
 
 
@@ -38,8 +38,8 @@ def test_first_mentions_credit_each_word_to_the_item_that_brings_it_in():
 @pytest.mark.parametrize("items", [["adds fractions", "", "rounds decimals"], ["", "?", ""]])
 def test_the_match_comes_first_and_empty_text_is_no_trouble(method, items):
     data = catalogue_set(["decimals", "", "the"], items)
-    scores = Matcher(LexicalConfig(kind="lexical", method=method, query="{text}", item="{name}"), 1)(Shard(data))
-    assert scores.runs.sum(scores.pairs["probability"].to_numpy()) == pytest.approx(1)
+    scores = LexicalModel(LexicalConfig(kind="lexical", method=method, query="{text}", item="{name}"), 1)(Shard(data))
+    assert scores.segments.sum(scores.pairs["probability"].to_numpy()) == pytest.approx(1)
     matches = scores.pairs[scores.pairs["score"] > 0][["query", "item"]].to_numpy().tolist()
     assert matches == ([[key(data, "q0"), key(data, "i2")]] if items[0] else [])
 

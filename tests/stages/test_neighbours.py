@@ -26,7 +26,7 @@ def test_scores_follow_the_formula_block_by_block(monkeypatch):
     vectors = {"query_vectors": pd.DataFrame(queries), "item_vectors": pd.DataFrame(items)}
     facts = data.items.iloc[[0, 2, 0, 1]][["id", "name"]].assign(group="", name=["", "since reworded", "", ""])
     config = neighbours.NeighboursConfig(kind="neighbours", input="towers", nearest=0.5, hub=0.25, hub_examples=2)
-    model = neighbours.Recollection(config, torch.from_numpy(examples), facts)
+    model = neighbours.NearestNeighbours(config, torch.from_numpy(examples), facts)
     pairs = model(Shard(data, {"towers": replace(random_scores(data), **vectors)})).pairs
 
     cosines, near = queries @ items.T, queries @ examples.T

@@ -4,15 +4,15 @@ import numpy as np
 import pandas as pd
 import torch
 
-from rankstack import registry
+from rankstack.backbones.engines.transformers import Transformer
 from rankstack.backbones.runtime import Runtime
-from rankstack.backbones.transformer import Transformer
 from rankstack.core.data import RankingSet
 from rankstack.core.scores import Scores
 from rankstack.core.settings import parse
 from rankstack.core.shard import Shard
 from rankstack.heads.base import Process, Setup
-from rankstack.stages.shortlist import slates_of
+from rankstack.recipes import registry
+from rankstack.stages.common.shortlist import slates_of
 from rankstack.testing import random_scores
 from rankstack.trainers.negatives import Negatives, Sampler
 

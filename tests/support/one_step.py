@@ -9,15 +9,15 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from rankstack.backbones.transformer import within_memory
-from rankstack.trainers.loop import Course, Trainer
-from rankstack.trainers.schedule import Schedule
-from rankstack.worker import leave
+from rankstack.backbones.engines.transformers import within_memory
+from rankstack.distributed.worker import leave
+from rankstack.trainers.config import TrainConfig
+from rankstack.trainers.loop import Trainer, TrainingPlan
 from tests.support.building import CPU, disturb, limit_memory, make_batch, make_head, shard_of
 
 
 def _step(trainer, shard, size):
-    return trainer.accumulate(0, trainer.team.losses(make_batch(trainer.model, shard, rows=np.arange(size))))
+    return trainer.accumulate(0, trainer.strategy.losses(make_batch(trainer.model, shard, rows=np.arange(size))))
 
 
 def one_step(data, heads, folder):
@@ -25,14 +25,14 @@ def one_step(data, heads, folder):
     for kind, settings in heads.items():
         for size in (9, 1):  # neither splits evenly, and the second leaves a process with nothing to do
             head = disturb(make_head(kind, "eedi", shard, **settings))
-            trainer = Trainer(head, Course("test", [], None, 0), Schedule(), CPU, Path(folder))
+            trainer = Trainer(head, TrainingPlan("test", [], None, 0), TrainConfig(), CPU, Path(folder))
             loss = within_memory(head.transformers(), partial(_step, trainer, shard, size))
             weights = trainer.weights.items()
             found[f"{kind} {size}"] = (
                 loss,
                 {name: each.grad for name, each in weights if each.grad is not None and each.grad.any()},
             )
-    return trainer.team.process, found
+    return trainer.strategy.process, found
 
 
 if __name__ == "__main__":

@@ -6,12 +6,12 @@ import pandas as pd
 import yaml
 
 import rankstack
-from rankstack import layering
-from rankstack.recipe import Recipe
+from rankstack.recipes import loader
+from rankstack.recipes.schema import Recipe
 from tests.support.planted import CUES, WRITERS
 from tests.support.server import competent, serving
 
-RECIPES = layering.bundled_names()
+RECIPES = loader.bundled_names()
 PUBLISHED = [name for name in RECIPES if not name.endswith(("/demo", "/cpu", "/quick"))]
 ARCHITECTURES = {"mpnet": "mpnet", "deberta": "deberta-v2", "minilm": "bert", "": "qwen2"}
 
@@ -44,4 +44,4 @@ def _shrunk(name, tiny, url):
         for library in filter(None, map(stage.get, ("lightgbm", "catboost"))):
             library["rounds"] = 5
         stage["folds"] = stage["folds"] and [0, 1]
-    return layering.escaped(values)
+    return loader.escaped(values)

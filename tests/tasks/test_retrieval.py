@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 
 import rankstack
 from rankstack import UserError
+from rankstack.artifacts.submission import id_columns, write_submission
 from rankstack.core.metrics import pooled
-from rankstack.stages.shortlist import merge
-from rankstack.submission import id_columns, write_submission
+from rankstack.stages.common.shortlist import merge
 from rankstack.testing import random_scores
 from tests.support.building import task
 from tests.support.planted import write_retrieval

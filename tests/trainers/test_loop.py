@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load_file
 
 from rankstack import UserError
+from rankstack.trainers.config import TrainConfig
 from rankstack.trainers.loop import Trainer
-from rankstack.trainers.schedule import Schedule
 from tests.support.building import assert_same_step, limit_memory
 from tests.support.one_step import one_step
 
@@ -91,7 +91,7 @@ def test_early_stopping_watches_an_inner_split_and_keeps_the_best(tiny, run, mon
     result = run(recall(tiny, evals=9, patience=2, inner_share=0.25))
     assert [row["metric"] for row in saved(result, "history.json") if "metric" in row] == [0.1, 0.5, 0.4, 0.3]
     assert torch.equal(saved(result, "model.safetensors")["embeddings.position_embeddings.weight"], snapshots[2])
-    trained = set(snapshots[0].course.make_batch.__self__.queries)
+    trained = set(snapshots[0].plan.make_batch.__self__.queries)
     assert not watched & trained
     assert len(watched) + len(trained) + result.metrics["queries"] == 144
 
@@ -124,14 +124,14 @@ def test_tensorboard_gets_each_steps_loss(tiny, run, tmp_path):
 
 def test_each_epoch_takes_every_row_once_and_keeps_siblings_together():
     units = np.repeat(np.arange(20), np.arange(20) % 4 + 1)
-    steps = Schedule(epochs=2, batch_size=8).steps(units, np.ones(len(units)), seed=0)
+    steps = TrainConfig(epochs=2, batch_size=8).steps(units, np.ones(len(units)), seed=0)
     assert np.bincount(np.concatenate(steps)).tolist() == [2] * len(units)
     assert all(len(rows) == np.isin(units, units[rows]).sum() <= 8 for rows in steps)
 
 
 def test_oversampling_draws_heavy_rows_more_often():
     weights = np.repeat([1, 9], 500)
-    drawn = np.concatenate(Schedule(oversample=1, batch_size=1).steps(np.arange(1000), weights, seed=0))
+    drawn = np.concatenate(TrainConfig(oversample=1, batch_size=1).steps(np.arange(1000), weights, seed=0))
     assert (drawn >= 500).mean() == pytest.approx(0.9, abs=0.03)
 
 
@@ -168,3 +168,18 @@ def test_two_processes_give_the_gradient_of_one_on_the_joined_batch(tiny, plante
         for case, (loss, expected) in alone.items():
             found = {name: together[case][1].get(name, torch.zeros_like(each)) for name, each in expected.items()}
             assert_same_step((together[case][0], found), (loss, expected))
+
+
+@pytest.mark.parametrize(
+    ("scheduler", "expected"),
+    [
+        ("linear", [0.5, 1, 1, 0.5, 0.125]),
+        ("cosine", [0.5, 1, 1, 0.5, 0.03806]),
+        ("inverse_sqrt", [0.5, 1, 1, 0.57735, 0.4714]),
+        ("constant", [0.5, 1, 1, 1, 1]),
+    ],
+)
+def test_the_rate_rises_from_the_first_step_and_falls_as_its_scheduler_says(scheduler, expected):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1)
+    schedule = TrainConfig(warmup=0.2, scheduler=scheduler).learning_rate_schedule(optimizer, 10)
+    assert list(map(schedule, [0, 1, 2, 6, 9])) == pytest.approx(expected, abs=1e-5)

@@ -1,0 +1,1 @@
+"""The parts of a bundle for Kaggle: weights, wheels and the notebook."""

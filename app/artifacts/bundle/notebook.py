@@ -1,0 +1,83 @@
+"""Installs rankstack from the attached bundle, and predicts offline within the time limit."""
+
+# %%
+INPUT = "/kaggle/input"
+OUTPUT = "/kaggle/working"
+BUNDLE = ""  # each of these three is a handle of something attached, or a path
+DATA = ""
+MODELS: dict[str, str] = {}  # by stage, where the bundle holds no copy
+SUBMISSION = ""
+HOURS = 9.0
+OVERRIDES: list[str] = []  # as for `rankstack predict`, such as "stages.rerank.depth=10"
+REHEARSE = False  # when the notebook is saved, also score as many training queries as the hidden test has
+HIDDEN_QUERIES = 0
+OWN_ENVIRONMENT = False  # vLLM brings its own torch, so it must not see the image's packages
+
+# %%
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+import venv
+from pathlib import Path
+
+started = time.monotonic()
+
+
+def attached(handle: str) -> Path:
+    """Kaggle mounts an input either under its kind and owner, or under its bare name."""
+    places = [f"{kind}/{handle}" for kind in ("competitions", "datasets", "models")] + [handle.split("/", 1)[-1]]
+    for place in [handle] if handle.startswith("/") else [*places, *map(str.lower, places)]:
+        if Path(INPUT, place).exists():
+            return Path(INPUT, place)
+    raise FileNotFoundError(f"{handle} is not attached to this notebook.")
+
+
+def run(*command: object) -> int:
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": ""}
+    with subprocess.Popen(
+        list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
+    ) as process:
+        for line in process.stdout or ():
+            print(line, end="", flush=True)
+    return process.returncode
+
+
+# %%
+bundle, home = attached(BUNDLE), Path(tempfile.mkdtemp(prefix="rankstack-"))
+venv.create(home, symlinks=True)
+python = home / "bin" / "python"
+if not OWN_ENVIRONMENT:  # the image's packages serve wherever they are new enough, and are never changed
+    packages = Path(sysconfig.get_path("purelib", "venv", {"base": str(home)}))
+    (packages / "image.pth").write_text("\n".join(path for path in sys.path if path.endswith("-packages")))
+install = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-warn-conflicts", "--no-index"]
+install += ["--find-links", bundle / "wheels"]
+own_code = run(*install, "--no-deps", "--ignore-installed", "rankstack")
+if own_code or run(*install, "--requirement", bundle / "wheels" / "requirements.txt"):
+    raise RuntimeError("The bundle's wheels couldn't be installed. See pip's message above.")
+
+# %%
+gpus = subprocess.getoutput("nvidia-smi -L").count("UUID: GPU-") if shutil.which("nvidia-smi") else 0
+predict = [python, "-P", "-m", "rankstack", "predict", bundle, f"data={attached(DATA)}", f"cache={home / 'cache'}"]
+predict += ["profile=kaggle-t4", f"runtime.processes={gpus}"] if gpus else []
+predict += [f"stages.{stage}.backbone.model={attached(handle)}" for stage, handle in MODELS.items()]
+
+
+def within_the_limit(output: Path, *overrides: str) -> int:
+    seconds = HOURS * 3600 - (time.monotonic() - started)
+    return run(*predict, f"time_budget={seconds:.0f}", *OVERRIDES, *overrides, "--output", output)
+
+
+submission = Path(OUTPUT, SUBMISSION)
+submission.unlink(missing_ok=True)
+if within_the_limit(submission):
+    if not submission.exists():
+        raise RuntimeError("Prediction failed before any stage had finished. See the error above.")
+    print(
+        "!" * 100, "A STAGE FAILED. The submission comes from an earlier stage.", "!" * 100, sep="\n", file=sys.stderr
+    )
+if REHEARSE and not os.environ.get("KAGGLE_IS_COMPETITION_RERUN"):
+    within_the_limit(home / SUBMISSION, f"rehearse={HIDDEN_QUERIES}")

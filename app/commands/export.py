@@ -1,0 +1,175 @@
+"""`export`: a run with all that it needs to predict offline, and a Kaggle notebook that does."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rankstack.artifacts.bundle import kaggle, wheels
+from rankstack.artifacts.bundle.calibration import drift, measure, sample_of
+from rankstack.artifacts.bundle.privacy import wipe_local_paths, without_local_paths
+from rankstack.artifacts.bundle.weights import BASE, Weights
+from rankstack.artifacts.protected_files import first_among, inputs_of
+from rankstack.artifacts.saved_run import (
+    CATALOGUE,
+    FOLDS,
+    METRICS,
+    TRUST,
+    SavedRun,
+    check_output,
+    distrusted,
+    own_files,
+    with_own_code,
+    writing_run,
+)
+from rankstack.backbones.config import QUANTISERS
+from rankstack.backbones.quantization import Method
+from rankstack.core.errors import UserError, require_extra
+from rankstack.core.files import StrPath, copy_files, files_under, is_within
+from rankstack.core.progress import say
+from rankstack.core.settings import Settings, parse
+from rankstack.core.units import human_size
+from rankstack.pipeline.cache import Cache
+from rankstack.pipeline.datasets import Part
+from rankstack.pipeline.score import Scoring
+from rankstack.recipes import loader, registry
+from rankstack.recipes.schema import Recipe, error_context
+from rankstack.reports import terminal
+
+
+class ExportConfig(Settings):
+    quantize: Method | None
+    cuda: wheels.Cuda
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    sizes: dict[str, int]  # bytes, by top-level folder
+    drift: dict[str, dict[str, float]]  # by stage, where weights were rewritten
+    to_do: list[str]  # before it can be pushed
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    def __str__(self) -> str:
+        sizes = [{"part": name, "size": human_size(size)} for name, size in self.sizes.items()]
+        tables: list[list[dict[str, Any]]] = [[*sizes, {"part": "all", "size": human_size(sum(self.sizes.values()))}]]
+        if self.drift:
+            tables.append([{"stage": name, **figures} for name, figures in self.drift.items()])
+        return "\n\n".join([*map(terminal.table, tables), kaggle.instructions(self.folder), *self.to_do])
+
+
+def export(
+    run: StrPath,
+    bundle: str | Path,
+    *overrides: str,
+    merge: bool = False,
+    quantize: Method | None = None,
+    attach: Mapping[str, str] | None = None,
+    download_wheels: bool = True,
+    cuda: int = 12,
+    user: str | None = None,
+    **settings: Any,
+) -> Bundle:
+    """Bundle a run with all that it needs to predict offline, and a Kaggle notebook.
+
+    Args:
+        run: The output folder of a run.
+        bundle: The folder to write.
+        overrides: As for `predict`. They stay in the bundle, as do `settings`.
+        merge: Merge each language model's adapter into its base.
+        quantize: Save language models in 4 bits, by this method.
+        attach: The Kaggle handles of base models to attach there in place of a copy, by model name.
+        download_wheels: Download the packages that Kaggle's image lacks.
+        cuda: Kaggle's CUDA version, which decides vLLM's.
+        user: Your name on Kaggle, if not `$KAGGLE_USERNAME`.
+    """
+    saved, folder = SavedRun(run), Path(bundle).expanduser()
+    config = parse(ExportConfig, {"quantize": quantize, "cuda": cuda})
+    graph = saved.open(loader.read_overrides(overrides, settings))
+    _check_target(saved, graph.recipe, folder)
+    for name in graph.predictors:
+        with error_context(f"stages.{name}"):
+            graph.applied[name].check_offline()
+    if quantize:
+        require_extra(*QUANTISERS[quantize], f"quantising to {quantize.upper()}")
+    weights = Weights(graph, saved, merge, quantize, attach or {})
+    names = kaggle.Names.of(folder, user)
+    plugins = registry.outside_packages(graph.recipe.component_names())
+    to_do = kaggle.left_open(names, graph.recipe.plugin)
+    to_do += [f"First put a wheel of the plugin {name} in {folder / wheels.FOLDER}." for name in plugins]
+    sample = sample_of(saved, graph, required=weights.rewrites)
+    before = measure(saved, graph, sample, quantize in ("awq", "gptq")) if sample and weights.rewrites else None
+
+    manifest: dict[str, Any] = {
+        **{key: value for key, value in saved.manifest.items() if key in ("rankstack", "numbers")},
+        "submitted": graph.predictors[-1],
+        "models": {name: len(saved.models(name)) for name in graph.predictors},
+    }
+    with writing_run(folder, manifest) as staging:
+        wheels.write(staging / wheels.FOLDER, weights.extras, plugins, config.cuda, download_wheels)
+        _copy_models(saved, graph.predictors, staging)
+        manifest |= weights.write(staging, before.prompts if before else {})
+        manifest["recipe"], code = with_own_code(manifest["recipe"])
+        copy_files(code, staging)
+        copy = SavedRun(staging, manifest, saved.trusted)
+        after = measure(copy, copy.open({}), sample) if sample and before else None
+        if sample and sample.data.shared:
+            _save_catalogue_work(copy, sample)
+        # The runtime that did the exporting is no part of the bundle.
+        own = {"runtime": saved.recipe({}).values()["runtime"], "stages": distrusted(manifest["recipe"]["stages"])}
+        manifest["recipe"] = without_local_paths(manifest["recipe"] | own)
+        wipe_local_paths(staging)
+        kaggle.write(
+            staging,
+            names,
+            graph.recipe.plugin,
+            weights.attached,
+            "vllm" in weights.extras,
+            [f"{TRUST}=true"] if code else [],
+        )
+        sizes = _sizes(staging)
+    return Bundle(folder, sizes, drift(before, after) if before and after else {}, to_do)
+
+
+def _check_target(saved: SavedRun, recipe: Recipe, folder: Path) -> None:
+    if saved.is_bundle:
+        raise UserError(f"{saved.folder} is a bundle already. Export the run that it was made from.")
+    check_output(folder, BASE, wheels.FOLDER, kaggle.NOTEBOOK_FOLDER, kaggle.DATASET_METADATA)
+    if FOLDS in (replaced := own_files(folder)):
+        raise UserError(f"{folder} holds a run, which a bundle would replace. Name another folder.")
+    # An earlier bundle is replaced, unless the run has come to rely on it, as for a base model.
+    name = recipe.plugin.submission_name
+    inputs = [*saved.inputs(name), *inputs_of(recipe.values(), name)]
+    inside = [path for path in inputs if is_within(path, folder)]
+    if needed := first_among([folder / each for each in replaced], inside, name):
+        raise UserError(f"{needed} is part of the input, which is never overwritten. Name another folder.")
+
+
+def _copy_models(saved: SavedRun, stages: list[str], target: Path) -> None:
+    wanted = (METRICS, CATALOGUE, "item_text/", *(f"models/{name}/" for name in stages))
+    for place in wanted:  # or the bundle would give a damaged file a fresh checksum
+        saved.verify(place.rstrip("/"))
+    names = files_under(saved.folder).keys() & saved.manifest["files"]
+    copy_files({name: saved.inside(name) for name in names if name.startswith(wanted)}, target)
+
+
+def _save_catalogue_work(bundle: SavedRun, sample: Part) -> None:
+    graph = bundle.open({})
+    for name in graph.predictors:
+        if (stage := graph.rankers.get(name)) and stage.backbone and not stage.inputs:
+            say(f"{name}: encoding the catalogue")
+            with Cache.temporary() as cache, Scoring(graph, cache, bundle.models) as scoring:
+                data = scoring.inputs(name, sample)(0).data
+            for fitted in bundle.models(name):
+                with error_context(f"stages.{name}"), graph.loaded(name, fitted.folder()) as model:
+                    model.save_catalogue_work(data, fitted.folder())
+
+
+def _sizes(bundle: Path) -> dict[str, int]:
+    sizes: Counter[str] = Counter()
+    for name, path in files_under(bundle).items():
+        sizes[name.partition("/")[0] if "/" in name else "other"] += path.stat().st_size
+    return dict(sizes.most_common())

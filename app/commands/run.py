@@ -1,0 +1,105 @@
+"""`run`: train a recipe, validate each stage, and save all that prediction needs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rankstack.artifacts.protected_files import inputs_of
+from rankstack.artifacts.run_writer import record
+from rankstack.artifacts.saved_run import check_output
+from rankstack.core.files import check_writable
+from rankstack.core.progress import say
+from rankstack.core.units import human_duration
+from rankstack.pipeline.cache import Cache
+from rankstack.pipeline.datasets import TrainingData
+from rankstack.pipeline.fit import Fitting
+from rankstack.pipeline.peak_memory import first_gpu_bytes, resident_bytes
+from rankstack.pipeline.validate import Validation, validate
+from rankstack.recipes import loader
+from rankstack.recipes.graph import Graph
+from rankstack.recipes.model_versions import pin_models
+from rankstack.recipes.schema import Recipe
+from rankstack.reports import terminal
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    submission: Path | None  # None where the data has no test set
+    metrics: dict[str, Any]  # as in metrics.json
+
+    def __fspath__(self) -> str:
+        return str(self.folder)
+
+    @property
+    def metric(self) -> float:
+        """The validation metric of the submitted stage."""
+        return float(self.metrics["stages"][self.metrics["submitted"]]["metric"])
+
+    def __str__(self) -> str:
+        rows = [
+            {
+                "stage": name,
+                "kind": stage["kind"],
+                self.metrics["metric"]: stage.get("metric"),
+                **{key: stage.get(key) for key in ("seen", "unseen", "reweighted")},
+                "recall": f"{stage['recall']:.3f} @ {stage['depth'] or 'all'}" if "recall" in stage else None,
+                "time": human_duration(stage["seconds"]) + (" (cached)" if stage["cached"] else ""),
+            }
+            for name, stage in self.metrics["stages"].items()
+        ]
+        folds = self.metrics["folds"]
+        written = self.submission or f"{self.folder}, with no submission, since the data has no test queries."
+        return (
+            f"{terminal.table(rows)}\n\nValidated on {self.metrics['queries']:,} queries in "
+            f"fold{'s' if len(folds) > 1 else ''} {', '.join(map(str, folds))}. "
+            f"'{self.metrics['submitted']}' predicts. Wrote {written}"
+        )
+
+
+def run(recipe: str | Path, *overrides: str, **settings: Any) -> Run:
+    """Train a recipe, validate each stage, and write a submission.
+
+    Args:
+        recipe: A bundled name, such as `eedi/cpu`, or a YAML file.
+        overrides: `key=value` strings, as on the command line.
+        settings: The same as Python values, such as `data=folder` or `split={"folds": 3}`.
+    """
+    loaded = Recipe.load(recipe, overrides, settings)
+    return run_recipe(loaded, loaded.output or loader.default_output(recipe), loader.locate(recipe))
+
+
+def run_recipe(recipe: Recipe, folder: Path, source: Path) -> Run:
+    """`source` is the file that the recipe came from."""
+    graph = Graph(recipe)
+    check_output(folder, recipe.plugin.submission_name)
+    Cache(recipe.cache).check_writable()
+    if recipe.runtime.trackers:
+        check_writable(recipe.runtime.log_dir, "runtime.log_dir")
+    recipe.runtime.check_machine()
+    data = TrainingData(graph)
+    test = data.read_test()
+    graph, problems = pin_models(graph)
+    if problems:
+        raise problems[0]
+    inputs = [source.absolute(), *inputs_of(graph.recipe.values(), recipe.plugin.submission_name)]
+
+    gauge = first_gpu_bytes if recipe.runtime.device_type == "cuda" else resident_bytes
+    fitting, validations = Fitting(graph, data, Cache(recipe.cache, gauge)), {}
+    with fitting.cache.in_use(), fitting.launcher, fitting.scoring:
+        for name in graph.rankers:
+            validations[name] = validate(fitting, name)
+            say(f"{name}: validation {recipe.plugin.metric} {validations[name].metric:.4f}")
+            if test and name in graph.predictors:
+                fitting.scoring.outputs(name, test)
+        metrics = record(fitting, test, validations, _choose(graph, validations), folder, inputs)
+    return Run(folder, folder / recipe.plugin.submission_name if test else None, metrics)
+
+
+def _choose(graph: Graph, validations: dict[str, Validation]) -> str:
+    """The stage to submit. A later stage that made the ranking worse is passed over."""
+    choices = [name for name in graph.predictors if name in validations]
+    priors = {name for name in choices if graph.rankers[name].overrules_validation}
+    with_prior = [name for name in choices if priors.intersection(graph.cascade(name))]
+    best = max(reversed(with_prior or choices), key=lambda name: validations[name].metric)
+    return graph.recipe.until or graph.recipe.submit or best

@@ -1,0 +1,1 @@
+"""Other processes and machines, for training and for scoring."""

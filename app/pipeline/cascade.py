@@ -1,0 +1,144 @@
+"""Runs a cascade: each stage's models on what the stages before it made of the same rows.
+
+This is the one place that does so. Subclasses say where models and outputs are kept, and when to stop.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from rankstack.core.data import RankingSet
+from rankstack.core.progress import progress
+from rankstack.core.scores import Scores
+from rankstack.core.shard import Shard
+from rankstack.pipeline.datasets import Part
+from rankstack.recipes.graph import Graph
+from rankstack.recipes.schema import error_context
+from rankstack.stages.base import AppliedStage, Model, Output
+from rankstack.stages.mixing import mean_of_folds
+
+Outputs = Callable[[int], Any]
+"""From a shard's number, a stage's output for it."""
+Work = Callable[[Container[int]], Iterator[tuple[int, Output]]]
+"""From the numbers of the shards that are done already, the others with their outputs."""
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A model by its key. Asking for its folder may train it."""
+
+    key: str
+    folder: Callable[[], Path]
+
+
+Models = Callable[[str, Part], list[Fitted]]
+"""From a stage's name, its models that score this part."""
+
+
+class Cascade(ABC):
+    """`for_training` asks for scores as later stages train on them, whatever `depth` and `gate` say."""
+
+    def __init__(
+        self, graph: Graph, models: Models, as_input: Callable[[str, Part], Part] = lambda _, part: part
+    ) -> None:
+        """In training, `as_input` is the fold rule for how a stage's inputs score a part."""
+        self.graph, self.models, self.as_input = graph, models, as_input
+
+    @abstractmethod
+    def load(self, stage: AppliedStage[Any], fitted: Fitted) -> Model: ...
+
+    @abstractmethod
+    def keep(self, name: str, part: Part, for_training: bool, model: int | None, work: Work) -> Outputs:
+        """The outputs of the stage's model of this number, or with None their mean. `work` runs only if need be."""
+
+    def outputs(self, name: str, part: Part, for_training: bool = False) -> Outputs:
+        stage = self.graph.applied[name].view(for_training)
+        by_model = [
+            self.keep(name, part, for_training, number, partial(self._work, stage, fitted, part, for_training))
+            for number, fitted in enumerate(self.models(name, part))
+        ]
+
+        def average(_: Container[int]) -> Iterator[tuple[int, Output]]:
+            for number, data in enumerate(part.shards):
+                yield (
+                    number,
+                    mean_of_folds([each(number) for each in by_model]) if len(data.queries) else Scores.empty(),
+                )
+
+        return by_model[0] if len(by_model) == 1 else self.keep(name, part, for_training, None, average)
+
+    def scores(self, name: str, part: Part) -> Iterator[tuple[RankingSet, Scores]]:
+        outputs = self.outputs(name, part)
+        return ((data, outputs(number)) for number, data in enumerate(part.shards))
+
+    def reader(self, stages: Mapping[str, Part], part: Part, for_training: bool) -> Callable[[int], Shard]:
+        """Reads a shard with these stages' scores and text, all of which are computed first, one model at a time."""
+        outputs = {name: self.outputs(name, scored, for_training) for name, scored in stages.items()}
+
+        def read(number: int) -> Shard:
+            results = {name: each(number) for name, each in outputs.items()}
+            return Shard.of(part.shards[number], results, part.fold, part.is_training)
+
+        return read
+
+    def inputs(self, name: str, part: Part, for_training: bool = False) -> Callable[[int], Shard]:
+        """Reads a shard with all that the stage reads when it is applied."""
+        return self.reader(dict.fromkeys(self.graph.reads(name), self.as_input(name, part)), part, for_training)
+
+    def apply(
+        self, stage: AppliedStage[Any], fitted: Fitted, part: Part, read: Callable[[int], Shard], done: Container[int]
+    ) -> Iterator[tuple[int, Output]]:
+        model, sizes = self.load(stage, fitted), [len(data.queries) for data in part.shards]
+        with progress(f"{stage.name} on {part.name}", sum(sizes), "queries") as bar:
+            model.survey(read(number).without_labels() for number, size in enumerate(sizes) if size)
+            for number, size in enumerate(sizes):
+                if number not in done:
+                    nothing_to_rank = not size and stage.name in self.graph.rankers
+                    yield number, Scores.empty() if nothing_to_rank else model(read(number).without_labels())
+                bar.update(size)
+
+    def _work(
+        self, stage: AppliedStage[Any], fitted: Fitted, part: Part, for_training: bool, done: Container[int]
+    ) -> Iterator[tuple[int, Output]]:
+        read = self.inputs(stage.name, part, for_training)
+        fitted.folder()
+        with error_context(f"stages.{stage.name}"):
+            yield from self.apply(stage, fitted, part, read, done)
+
+
+class ResidentCascade(Cascade):
+    """For queries as they come: every model stays loaded in this process, and outputs stay in memory."""
+
+    def __init__(self, graph: Graph, models: Callable[[str], list[Fitted]]) -> None:
+        saved = {name: models(name) for name in graph.predictors}
+        super().__init__(graph, lambda name, _: saved[name])
+        self._loaded: dict[str, Model] = {}
+        self._kept: dict[tuple[str, int | None], Outputs] = {}
+        for name, own in saved.items():
+            with error_context(f"stages.{name}"):
+                stage = graph.applied[name].view(for_training=False)
+                stage.check_online()
+                self._loaded |= {each.key: stage.load(each.folder(), graph.recipe.runtime) for each in own}
+
+    def rank(self, shard: RankingSet) -> Scores:
+        try:
+            scores: Scores = self.outputs(self.graph.predictors[-1], Part("queries", "", "", lambda: shard))(0)
+        finally:
+            self._kept.clear()
+        return scores
+
+    def load(self, stage: AppliedStage[Any], fitted: Fitted) -> Model:
+        return self._loaded[fitted.key]
+
+    def keep(self, name: str, part: Part, for_training: bool, model: int | None, work: Work) -> Outputs:
+        if (name, model) not in self._kept:
+            self._kept[name, model] = dict(work(())).__getitem__
+        return self._kept[name, model]
+
+    def close(self) -> None:
+        while self._loaded:
+            self._loaded.popitem()[1].close()
+        self.graph.recipe.runtime.free_memory()

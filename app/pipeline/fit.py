@@ -1,0 +1,175 @@
+"""Trains each model that the fold rules call for, through the cache."""
+
+import shutil
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+from rankstack.core.errors import UserError
+from rankstack.core.files import content_digest, digest
+from rankstack.core.progress import say
+from rankstack.core.settings import Affects
+from rankstack.core.shard import Shard
+from rankstack.distributed.launcher import Launcher
+from rankstack.pipeline.cache import Builder, Cache
+from rankstack.pipeline.cascade import Fitted
+from rankstack.pipeline.datasets import Part, TrainingData
+from rankstack.pipeline.folds import Folds, LeftOut
+from rankstack.pipeline.score import Scoring
+from rankstack.recipes import registry
+from rankstack.recipes.graph import Graph
+from rankstack.recipes.schema import error_context
+from rankstack.stages.base import TRAIN, Job
+
+TRAINING = "training"
+
+
+class Fitting:
+    """Nothing runs until a folder is asked for, so the keys alone can say what a run would do."""
+
+    def __init__(
+        self, graph: Graph, data: TrainingData, cache: Cache, projections: dict[str, float] | None = None
+    ) -> None:
+        """Given `projections`, models take a few steps only, and it receives the seconds that all would take."""
+        self.graph, self.data, self.cache, self.projections = graph, data, cache, projections
+        self.folds = Folds(graph, data.sets_with_copies)
+        self.launcher = Launcher(graph.recipe)
+        self.scoring = Scoring(graph, cache, self.models, self.folds.as_input)
+        self._models: dict[tuple[str, LeftOut], Fitted] = {}
+        self._fingerprints = {name: graph.stages[name].fingerprint() for name in graph.order}
+
+    @property
+    def validated(self) -> list[Part]:
+        return [self.data.folds[fold] for fold in self.folds.validated]
+
+    def models(self, name: str, part: Part) -> list[Fitted]:
+        """Those of the stage's models that score this part."""
+        return [self.model(name, self.folds.scorer(name, part))] if part.is_training else self.final_models(name)
+
+    def fold_models(self, name: str) -> list[Fitted]:
+        return [self.model(name, left_out) for left_out in self.folds.models(name)]
+
+    def final_models(self, name: str) -> list[Fitted]:
+        final, models = self.graph.stages[name].config.final, self.fold_models(name)
+        if final == "refit":
+            return [self.model(name, ())]
+        if final == "mean_scores" or len(models) == 1:
+            return models
+
+        def average(result: Path, _: Path) -> None:
+            self.graph.applied[name].average([model.folder() for model in models], result)
+
+        return [self._cached(name, digest("mean", [model.key for model in models]), average)]
+
+    def model(self, name: str, left_out: LeftOut) -> Fitted:
+        left_out = left_out if self.folds.trains_per_fold(name) else ()
+        if (name, left_out) not in self._models:
+            build = partial(self._fit, name, left_out)
+            self._models[name, left_out] = self._cached(name, self._key(name, left_out), build)
+        return self._models[name, left_out]
+
+    def job(self, name: str, left_out: LeftOut, work: Path) -> Job:
+        """What a model trains on. Everything that it reads is computed first."""
+        start, shards = self._start(name, left_out), self._shards(name, left_out)
+        validation = None
+        if self.graph.stages[name].watches_validation and (fold := self.folds.watched(name, left_out)) is not None:
+            validation = self.scoring.inputs(name, self.data.folds[fold], for_training=True)(0)
+        return Job(
+            title=f"{name}, fold {' and '.join(map(str, left_out))}" if left_out else name,
+            shards=shards,
+            size=sum(int(self.folds.may_train(part.data, left_out).sum()) for part in self._parts(name, left_out)),
+            trial_share=self.data.trial_share,
+            validation=validation,
+            start=start.folder() if start else None,
+            seed=self._seed(name),
+            runtime=self.graph.recipe.runtime,
+            work=work,
+            probe=None if self.projections is None else partial(self.projections.__setitem__, name),
+            shards_without={fold: self._shards(name, (fold,)) for fold in self._nested_folds(name)},
+        )
+
+    def _cached(self, name: str, key: str, build: Builder) -> Fitted:
+        return Fitted(key, lambda: self.cache.get(key, name, TRAINING, build))
+
+    def _seed(self, name: str) -> int:
+        own: int | None = self.graph.stages[name].config.seed
+        return self.graph.recipe.seed if own is None else own
+
+    def _shards(self, name: str, left_out: LeftOut) -> Callable[[], Iterator[Shard]]:
+        readers = {
+            part: self.scoring.reader(self.folds.training_reads(name, left_out, part), part, for_training=True)
+            for part in self._parts(name, left_out)
+        }
+
+        def shards() -> Iterator[Shard]:
+            for part, read in readers.items():
+                for shard in map(read, range(len(part.shards))):
+                    allowed = self.folds.may_train(shard.data, left_out)
+                    if allowed.any():
+                        yield shard if allowed.all() else shard.select(allowed)
+
+        return shards
+
+    def _parts(self, name: str, left_out: LeftOut) -> list[Part]:
+        parts = []
+        for rows in self.graph.stages[name].training_sets:
+            if rows == TRAIN:
+                parts += [self.data.folds[fold] for fold in self.folds.training_folds(name, left_out)]
+            elif rows in self.data.sets:
+                parts.append(self.data.sets[rows])
+            else:
+                maker = self.model(rows, left_out[:1])
+                parts.append(self.data.generated(rows, maker.key, maker.folder))
+        return parts
+
+    def _start(self, name: str, left_out: LeftOut) -> Fitted | None:
+        if earlier := self.graph.start(name):
+            return self.model(earlier, left_out[:1])
+        folder = self.graph.stages[name].init_from
+        return Fitted(content_digest(Path(folder)), Path(folder).resolve) if folder else None
+
+    def _nested_folds(self, name: str) -> list[int]:
+        """None where leaving a fold out changes no feature, since one table then serves all."""
+        folds = self.folds.nested(name)
+        plain = self._row_keys(name, ()) if folds else []
+        differs = any(row not in plain for fold in folds for row in self._row_keys(name, (fold,)))
+        return folds if differs else []
+
+    def _row_keys(self, name: str, left_out: LeftOut) -> list[object]:
+        def row_key(part: Part) -> object:
+            reads = self.folds.training_reads(name, left_out, part).items()
+            scores = [self.scoring.keys(*read, for_training=True, with_hardware=False) for read in reads]
+            return part.key, self.graph.stages[name].learns_labels and part.label_key, scores
+
+        return list(map(row_key, self._parts(name, left_out)))
+
+    def _key(self, name: str, left_out: LeftOut) -> str:
+        stage, start, rows = self.graph.stages[name], self._start(name, left_out), self._row_keys(name, left_out)
+        return digest(
+            type(stage).__name__,
+            stage.version,
+            registry.task_version(self.graph.recipe.task["name"]),
+            stage.config.affecting(Affects.MODEL),
+            self._fingerprints[name],
+            rows and self._seed(name),
+            rows,
+            [self._row_keys(name, (fold,)) for fold in self._nested_folds(name)],
+            [self.data.folds[fold].key for fold in sorted(left_out)],
+            start and start.key,
+        )
+
+    def _fit(self, name: str, left_out: LeftOut, result: Path, work: Path) -> None:
+        stage, job = self.graph.stages[name], self.job(name, left_out, work)
+        self.scoring.release()
+        shutil.rmtree(result)  # an interrupted try may have begun to save
+        result.mkdir()
+        with error_context(f"stages.{name}"):
+            if stage.training_sets and not job.size:
+                raise UserError("no rows are left to train on, since all repeat or were made from the validation fold.")
+            if stage.training_sets:
+                say(f"{job.title}: training on {job.size:,} queries")
+            if stage.distributes and job.runtime.trainer_count > 1:
+                self.launcher.train(name, left_out, result, work)
+            else:
+                stage.fit(job, result)
+        job.runtime.free_memory()

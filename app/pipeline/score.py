@@ -1,0 +1,110 @@
+"""A cascade that holds one model at a time, and keeps every output in the cache."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+from rankstack.backbones.memory import place
+from rankstack.core.files import digest
+from rankstack.core.scores import shard_file
+from rankstack.core.settings import Affects
+from rankstack.distributed.replicas import Replicas
+from rankstack.pipeline.cache import Cache
+from rankstack.pipeline.cascade import Cascade, Fitted, Models, Outputs, Work
+from rankstack.pipeline.datasets import Part
+from rankstack.recipes.graph import Graph
+from rankstack.stages.base import AppliedStage, Model
+
+
+class Scoring(Cascade):
+    isolates: ClassVar[bool] = False
+    """Whether even a single replica of a backbone gets a process of its own."""
+
+    def __init__(self, graph: Graph, cache: Cache, models: Models, *as_input: Callable[[str, Part], Part]) -> None:
+        super().__init__(graph, models, *as_input)
+        self.cache, self.runtime = cache, graph.recipe.runtime
+        self.replicas = Replicas(graph.recipe)
+        self._keys: dict[tuple[object, ...], list[str]] = {}
+        self._loaded: dict[str, Model] = {}
+        self._loading_seconds = 0.0  # since the last entry was built
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.release()
+
+    def keys(self, name: str, part: Part, for_training: bool, with_hardware: bool = True) -> list[str]:
+        """One for each model that scores the part. Fit keys leave out the hardware, which only rounds."""
+        known = (name, part.key, part.is_training, part.blind_to, part.also_blind_to, for_training, with_hardware)
+        if known not in self._keys:
+            stage, as_input = self.graph.applied[name].view(for_training), self.as_input(name, part)
+            common = (
+                stage.config.affecting(Affects.SCORING),
+                part.key,
+                [self.keys(each, as_input, for_training, with_hardware) for each in self.graph.reads(name)],
+                with_hardware and self._hardware(stage),
+                part.is_training,
+                not part.is_training and stage.test_fingerprint(),
+            )
+            self._keys[known] = [digest(model.key, common) for model in self.models(name, part)]
+        return self._keys[known]
+
+    def has(self, name: str, part: Part) -> bool:
+        return all(key in self.cache.uses for key in self.keys(name, part, for_training=False))
+
+    def keep(self, name: str, part: Part, for_training: bool, model: int | None, work: Work) -> Outputs:
+        def build(result: Path, _: Path) -> float:
+            interrupted = {
+                number for number in range(len(part.shards)) if shard_file(result / "pairs", number).exists()
+            }
+            for number, output in work(interrupted):
+                output.write(result, number)
+            loading, self._loading_seconds = self._loading_seconds, 0
+            return loading
+
+        keys = self.keys(name, part, for_training)
+        folder = self.cache.get(digest(keys) if model is None else keys[model], name, part.name, build)
+        return partial(self.graph.applied[name].output.read, folder)
+
+    def load(self, stage: AppliedStage[Any], fitted: Fitted) -> Model:
+        """The last model stays loaded, since the next part often needs the same one."""
+        folder, started = fitted.folder(), time.perf_counter()
+        if (key := digest(fitted.key, stage.config.affecting(Affects.SCORING))) not in self._loaded:
+            self._unload()
+            self._loaded[key] = self._place(stage, folder)
+        self._loading_seconds = time.perf_counter() - started
+        return self._loaded[key]
+
+    def release(self) -> None:
+        """Free the loaded model's memory, and that of the processes that scored."""
+        self.replicas.stop()
+        self._unload()
+
+    def _place(self, stage: AppliedStage[Any], folder: Path) -> Model:
+        processes = self.runtime.process_count
+        if checkpoint := stage.checkpoint(folder) if self.isolates or processes > 1 else None:
+            gpus = place(checkpoint, self.runtime).gpus
+            if gpus < processes or self.isolates:
+                self.replicas.load(stage, folder, gpus)
+                return self.replicas
+            self.replicas.stop()  # it takes all the GPUs, and the children's share of them
+        return stage.load(folder, self.runtime)
+
+    def _hardware(self, stage: AppliedStage[Any]) -> object:
+        runtime = self.runtime
+        gpus = runtime.quantize_to_fit and (runtime.process_count, runtime.gpu_bytes)
+        return stage.backbone and (
+            stage.backbone.engine,
+            runtime.device_type,
+            str(runtime.dtype),
+            runtime.fast_paths,
+            gpus,
+        )
+
+    def _unload(self) -> None:
+        if self._loaded:
+            self._loaded.popitem()[1].close()
+        self.runtime.free_memory()

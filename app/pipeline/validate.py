@@ -1,0 +1,105 @@
+"""Measures a stage on the validation folds."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rankstack.core.data import RankingSet
+from rankstack.core.metrics import label_ranks, pooled
+from rankstack.core.scores import Scores
+from rankstack.core.task import Task
+from rankstack.core.templates import Template, plain_text
+from rankstack.pipeline.fit import Fitting
+from rankstack.stages.mixing import floored_log_probability
+
+RECALL_DEPTHS = (1, 3, 5, 10, 25, 50, 100)
+SLICE = "by "  # opens the name of a column that the task slices by
+WORST, PICKS, SHOWN_CHARACTERS = 12, 3, 600
+
+
+@dataclass(frozen=True)
+class Validation:
+    units: pd.DataFrame  # a row for each unit of the metric: id, group, fold, value, weight, and slices
+    other_metrics: list[str]  # more of its columns
+    worst: list[dict[str, Any]]  # queries, with their text
+    ranks: pd.Series  # of each label, by query
+    losses: pd.Series  # of each label that the stage rescored: its cross-entropy among the rescored items
+    depth: int | None  # how many candidates the stage ranks; None for all
+
+    @property
+    def metric(self) -> float:
+        return pooled(self.units)
+
+    def recall(self, depth: int | None) -> float:
+        """The share of a query's labels that are ranked this high, or at all, averaged over the queries."""
+        found = self.ranks <= depth if depth else np.isfinite(self.ranks)
+        return float(found.groupby(level="query").mean().mean())
+
+    def figures(self, unseen_share: float | None) -> dict[str, Any]:
+        figures: dict[str, Any] = {
+            "metric": self.metric,
+            **({"also": {name: pooled(self.units, name) for name in self.other_metrics}} if self.other_metrics else {}),
+            "loss": float(self.losses.mean()) if len(self.losses) else None,
+            "depth": self.depth,
+            "recall": self.recall(self.depth),
+            "recall_at": {str(depth): self.recall(depth) for depth in RECALL_DEPTHS},
+        }
+        if "seen" in self.units:
+            sides = {"seen" if seen else "unseen": pooled(units) for seen, units in self.units.groupby("seen")}
+            figures |= sides
+            if unseen_share is not None and len(sides) == 2:
+                figures["reweighted"] = unseen_share * sides["unseen"] + (1 - unseen_share) * sides["seen"]
+        return figures
+
+
+def validate(fitting: Fitting, name: str) -> Validation:
+    graph, folds, task = fitting.graph, fitting.data.folds, fitting.graph.recipe.plugin
+    units, ranks, losses, worst, others = [], [], [], [], []
+    for fold in fitting.folds.validated:
+        seen = pd.concat(part.data.labels["item"] for part in folds if part.fold != fold).unique()
+        for data, scores in fitting.scoring.scores(name, folds[fold]):
+            measured, labels = task.measure(data, scores), label_ranks(data, scores)
+            others = list(measured.columns.drop(["value", "weight"]))
+            about = _about_queries(data, seen).join(task.slices(data).add_prefix(SLICE))
+            units.append(measured.join(about).assign(fold=fold))
+            ranks.append(labels.set_index("query")["rank"])
+            losses.append(_losses(data, scores))
+            worst += _worst(task, data, scores, labels)
+    depth = graph.rankers[name].view(for_training=False).config.listed(folds[0].data)
+    worst = sorted(worst, key=lambda query: query["probability"])[:WORST]
+    return Validation(pd.concat(units), others, worst, pd.concat(ranks), pd.concat(losses), depth)
+
+
+def _worst(task: Task[Any], data: RankingSet, scores: Scores, labels: pd.DataFrame) -> list[dict[str, Any]]:
+    """The queries whose best-placed answer got the least probability, in the task's own wording."""
+    best = labels[~labels["query"].duplicated() & (labels["rank"] > 1)]
+    best = best.assign(
+        probability=np.exp(floored_log_probability(scores, best["query"].to_numpy(), best["item"].to_numpy()))
+    )
+    query_wording, item_wording = Template(task.wording["query"], "query"), Template(task.wording["item"], "item")
+    found = []
+    for label in best.nsmallest(WORST, "probability").itertuples():
+        items = [label.item, *scores.pairs["item"].to_numpy()[scores.rows_of(label.query)][:PICKS]]
+        drafts = query_wording.drafts(data, [label.query]) + item_wording.drafts(data, items=items)
+        query, answer, *picks = (plain_text(draft)[:SHOWN_CHARACTERS] for draft in drafts)
+        about = {"id": data.column("query", "id", [label.query])[0], "probability": float(label.probability)}
+        rank = int(label.rank) if np.isfinite(label.rank) else None
+        found.append(about | {"query": query, "answer": answer, "rank": rank, "picks": picks})
+    return found
+
+
+def _losses(data: RankingSet, scores: Scores) -> pd.Series:
+    rescored = scores.pairs["rescored"].to_numpy()
+    mass = scores.segments.spread(scores.segments.sum(np.exp(scores.log_probabilities) * rescored))
+    rows = scores.find(data.labels["query"], data.labels["item"])
+    rows = rows[(rows >= 0) & rescored[rows]]
+    return pd.Series(np.log(mass[rows]) - scores.log_probabilities[rows])
+
+
+def _about_queries(data: RankingSet, seen_items: Any) -> pd.DataFrame:
+    about = data.queries[["id", "group"]]
+    if not data.shared:
+        return about
+    return about.assign(seen=data.labels["item"].isin(seen_items).groupby(data.labels["query"]).any())

@@ -1,0 +1,1 @@
+"""What people read about runs: tables, statistics, charts and the HTML report."""

@@ -1,0 +1,99 @@
+"""A trained head as a model that scores shards: a retriever by search, and a reranker by shortlist."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from rankstack.backbones.engines.transformers import within_memory
+from rankstack.backbones.tokenizer import Tokens
+from rankstack.core.arrays import Segments, chunks
+from rankstack.core.data import RankingSet, Side
+from rankstack.core.progress import progress
+from rankstack.core.scores import Scores
+from rankstack.core.shard import Shard
+from rankstack.heads.base import Head, Reranker, Retriever
+from rankstack.stages.base import Model, RecallConfig, RerankConfig
+from rankstack.stages.common.item_vectors import ItemVectors
+from rankstack.stages.common.search import PerCatalogue, search_vectors
+from rankstack.stages.common.shortlist import merge, shortlist, slates_of
+
+PAIRS_AT_ONCE = 16_384
+
+
+class HeadModel(Model):
+    head: Head[Any]
+
+    def close(self) -> None:
+        self.head.close()
+
+
+class Recall(HeadModel):
+    head: Retriever[Any]
+
+    def __init__(self, head: Retriever[Any], config: RecallConfig, keeps_vectors: bool, folder: Path | None) -> None:
+        self.head, self.config, self.keeps_vectors = head, config, keeps_vectors
+        self.known = ItemVectors(lambda data: self._embed(data, "item"), head.device, folder)
+        self.item_vectors = PerCatalogue(self.known)
+
+    @torch.no_grad()
+    def __call__(self, shard: Shard) -> Scores:
+        data = shard.data
+        queries, items = self._embed(data, "query"), self.item_vectors(data)
+        scores = search_vectors(data, queries, items, float(self.head.temperature()), self.config.listed(data))
+        if not self.keeps_vectors:
+            return scores
+        # Later stages take the dot products of kept vectors for cosines.
+        kept = [torch.nn.functional.normalize(vectors).cpu().numpy() for vectors in (queries, items)]
+        return replace(
+            scores,
+            query_vectors=pd.DataFrame(kept[0], data.queries.index),
+            item_vectors=pd.DataFrame(kept[1], data.items.index),
+        )
+
+    def prompts(self, shard: Shard) -> list[Tokens]:
+        return self.head.prompts(shard.data, slates_of(self(shard).pairs))
+
+    def save_catalogue_work(self, data: RankingSet, folder: Path) -> None:
+        self.item_vectors(data)
+        self.known.save(folder)
+
+    @torch.no_grad()
+    def _embed(self, data: RankingSet, side: Side) -> torch.Tensor:
+        return within_memory(self.head.transformers(), partial(self.head.embed, data, side))
+
+
+class Rerank(HeadModel):
+    head: Reranker[Any]
+
+    def __init__(self, head: Reranker[Any], config: RerankConfig, earlier: str) -> None:
+        self.head, self.config, self.earlier = head, config, earlier
+
+    @torch.no_grad()
+    def __call__(self, shard: Shard) -> Scores:
+        earlier = shard.inputs[self.earlier]
+        chosen = shortlist(earlier, self.config)
+        slates = slates_of(earlier.pairs[chosen])
+        if not slates:
+            return earlier.passed_on()
+        siblings = Segments(shard.data.column("query", "siblings", [slate.query for slate in slates]))
+        bounds = siblings.bounds
+        verdicts = []
+        with progress("reranking", len(slates), "queries") as bar:
+            for cut in chunks(siblings.sum(np.array([len(slate.items) for slate in slates])), PAIRS_AT_ONCE):
+                rescore = partial(self.head.rescore, shard, slates[bounds[cut.start] : bounds[cut.stop]])
+                verdicts.append(within_memory(self.head.transformers(), rescore))
+                bar.update(bounds[cut.stop] - bounds[cut.start])
+        pairs, outputs = zip(*verdicts, strict=True)
+        rescored = pd.concat(pairs)
+        # A head that shows siblings each other's items scores more pairs than it was asked to.
+        asked = np.r_[chosen, False][earlier.find(rescored["query"], rescored["item"])]
+        return merge(earlier, rescored[asked], None if outputs[0] is None else pd.concat(outputs))
+
+    def prompts(self, shard: Shard) -> list[Tokens]:
+        earlier = shard.inputs[self.earlier]
+        return self.head.prompts(shard.data, slates_of(earlier.top(self.config.train_depth).pairs))

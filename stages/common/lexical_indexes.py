@@ -1,0 +1,102 @@
+"""Indexes that score queries against the items of one pool by the terms that they share."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rankstack.core.arrays import Array
+from rankstack.stages.common.words import Analyzer, Splitter, unicode_words
+
+HASH_BITS = 30
+GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # Knuth's multiplier, which stirs the high bits well
+
+Similarity = Callable[[slice, slice], Array]
+
+
+class Bm25:
+    def __init__(self, items: list[str], analyze: Analyzer, k1: float, b: float) -> None:
+        self.analyze, self.k1, self.b = analyze, k1, b
+        self.items = analyze(items)
+        self.pool_index = lru_cache(1)(self._index)
+
+    def against(self, queries: list[str]) -> Similarity:
+        words = self.analyze(queries)
+
+        def similarity(rows: slice, pool: slice) -> Array:
+            index = self.pool_index(pool.start, pool.stop)
+            return np.stack([index.get_scores(query or [" "]) for query in words[rows]])
+
+        return similarity
+
+    def _index(self, start: int, stop: int) -> Any:
+        import bm25s
+
+        index = bm25s.BM25(k1=self.k1, b=self.b)
+        # bm25s can't index a pool without words, and no query holds this one.
+        index.index([words or ["_"] for words in self.items[start:stop]], show_progress=False)
+        return index
+
+
+class CharacterTfidf:
+    def __init__(
+        self, items: list[str], ngrams: tuple[int, int], first_mentions: bool = False, split: Splitter = unicode_words
+    ) -> None:
+        self.ngrams, self.first_mentions, self.split = ngrams, first_mentions, split
+        self.items = self._counts(items)
+
+    def against(self, queries: list[str]) -> Similarity:
+        counts = self._counts(queries)
+        return lambda rows, pool: _cosines(counts[rows], self.items[pool], self.first_mentions)
+
+    def _counts(self, texts: list[str]) -> Any:
+        """Each distinct word is cut into n-grams once, which is many times faster than cutting each text."""
+        from scipy.sparse import csr_array
+        from sklearn.feature_extraction.text import CountVectorizer
+
+        vectorizer = CountVectorizer(analyzer=self.split, dtype=np.float32)
+        # Sorted, so that sums, and with them ties, don't depend on which other texts are here.
+        words = vectorizer.fit_transform([*texts, "nonempty"])[:-1].sorted_indices()
+        owners, hashes = _hashed_ngrams(vectorizer.get_feature_names_out(), *sorted(self.ngrams))
+        terms, columns = np.unique(hashes, return_inverse=True)  # a narrow table multiplies faster
+        counts = words @ csr_array((np.ones(len(owners), np.float32), (owners, columns)), (words.shape[1], len(terms)))
+        return csr_array((counts.data, terms[counts.indices], counts.indptr), (len(texts), 2**HASH_BITS))
+
+
+def _hashed_ngrams(words: Array, shortest: int, longest: int) -> tuple[Array, Array]:
+    """Each n-gram of scikit-learn's `char_wb`, as its word's number and a hash. All words are cut at once."""
+    characters = np.frombuffer(f" {'  '.join(words)} ".encode("utf-32-le"), np.uint32)
+    sizes = np.fromiter(map(len, words), int) + 2
+    owners = np.repeat(np.arange(len(words), dtype=np.int32), sizes)
+    starts, hashes, found = np.arange(len(characters)), np.zeros(len(characters), np.uint64), []
+    room = np.repeat(sizes.cumsum(), sizes) - starts
+    for size in range(1, longest + 1):
+        fits = room[starts] >= size
+        starts = starts[fits]
+        hashes = (hashes[fits] + characters[starts + size - 1]) * GOLDEN_RATIO
+        kept = (size >= shortest) | (sizes[owners[starts]] == size)  # a short word counts once, whole
+        found.append((owners[starts[kept]], (hashes[kept] >> np.uint64(64 - HASH_BITS)).astype(np.int32)))
+    owners, hashes = map(np.concatenate, zip(*found, strict=True))
+    return owners, hashes
+
+
+def _cosines(queries: Any, items: Any, first_mentions: bool) -> Array:
+    """Sublinear TF-IDF cosines, as scikit-learn defines them, with document frequencies from the items."""
+    from scipy.sparse import csr_array
+
+    columns, terms = pd.factorize(np.r_[queries.indices, items.indices])
+    frequency = np.bincount(columns[queries.nnz :], minlength=len(terms))
+    idf = (np.log((1 + items.shape[0]) / (1 + frequency)) + 1).astype(np.float32)
+
+    def unit_rows(counts: Any, own_columns: Array) -> Any:
+        weights = (1 + np.log(counts.data)) * idf[own_columns]
+        rows = np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr))
+        weights /= np.sqrt(np.bincount(rows, weights**2))[rows]
+        return csr_array((weights, own_columns, counts.indptr), shape=(counts.shape[0], len(terms)))
+
+    query_rows, item_rows = unit_rows(queries, columns[: queries.nnz]), unit_rows(items, columns[queries.nnz :])
+    if first_mentions:
+        item_rows.data[pd.Index(item_rows.indices).duplicated()] = 0
+    return np.asarray((query_rows @ item_rows.T).toarray())
