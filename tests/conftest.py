@@ -86,7 +86,10 @@ def cascade(tiny):
 def trained_on(monkeypatch):
     """The set that each neural model was given, in order."""
     seen, real = [], Sampler.__init__
-    monkeypatch.setattr(
-        Sampler, "__init__", lambda self, shard, *rest: seen.append(shard.data) or real(self, shard, *rest)
-    )
+
+    def spy(self, shard, *rest, **named):
+        seen.append(shard.data)
+        real(self, shard, *rest, **named)
+
+    monkeypatch.setattr(Sampler, "__init__", spy)
     return seen

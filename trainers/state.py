@@ -28,8 +28,13 @@ def optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
 def restore_optimizer(model: nn.Module, optimizer: Optimizer, state: dict[str, Any]) -> None:
     from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
 
+    # torch makes the state to be filled only while no weight has a gradient.
+    gradients = {weight: weight.grad for weight in model.parameters()}
+    optimizer.zero_grad(set_to_none=True)
     # Not strict, since a weight that has had no gradient has no state.
     set_optimizer_state_dict(model, optimizer, state, options=_options(strict=False))
+    for weight, gradient in gradients.items():
+        weight.grad = gradient
 
 
 def save_checkpoint(state: dict[str, Any], path: Path) -> None:

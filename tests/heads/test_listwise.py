@@ -40,7 +40,7 @@ def test_training_shows_a_random_count_in_a_random_order_and_always_the_answer(t
         loss()
     assert {len(slate.items) for slate in shown} == {2, 3, 4, 5, 6}
     assert {slate.target.argmax() for slate in shown} == set(range(6))
-    assert all(slate.items[slate.target.argmax()] in slate.answers for slate in shown)
+    assert all(slate.items[slate.target.argmax()] in slate.positives for slate in shown)
 
 
 @pytest.mark.parametrize("count", [3, 4, 5, 11])

@@ -74,7 +74,7 @@ def test_every_head_descends_on_every_loss(tiny, planted, kind):
         head = disturb(make_head(kind, "retrieval", shard, **backbone)).eval()
         teacher = Teacher(stage="teacher") if loss.teacher == "required" else None
         sampler = Sampler(shard, Negatives(stage="earlier"), 4, teacher, head.needs_answer, loss)
-        optimizer = torch.optim.Adam(head.parameters(), 1e-4)
+        optimizer = torch.optim.Adam(head.parameters(), 1e-6)  # too short a step to swap two ranks
         for _ in range(2):
             found.append(step_gradients(head, sampler.batch(np.arange(8), np.random.default_rng(0)))[0])
             optimizer.step()

@@ -9,6 +9,7 @@ import pytest
 
 import rankstack
 from rankstack.heads.examples import Examples
+from rankstack.pipeline.folds import Folds
 from rankstack.recipes.graph import Graph
 from rankstack.recipes.schema import Recipe
 from rankstack.stages.common.head_models import Rerank
@@ -133,14 +134,14 @@ def test_no_path_leads_a_folds_labels_to_a_stage_that_trains_on_an_external_set(
 
 
 @pytest.mark.parametrize("link", ["teacher", "negatives"])
-def test_a_fold_that_a_teacher_or_miner_has_no_model_for_is_not_honest(recipe, tiny, sets, link):
+def test_a_fold_that_a_teacher_or_miner_has_no_model_for_is_not_out_of_fold(recipe, tiny, sets, link):
     stages = {
         "real": tower(tiny, "train") | {"folds": [0, 2]},
         "first": tower(tiny, "more", **{link: {"stage": "real"}}),
         "second": tower(tiny, "more") | {"init_from": "first"},
     }
-    graph = Graph(Recipe.load(recipe(stages, sets=sets, split={"folds": 3})))
-    assert graph.honest_folds("first") == graph.honest_folds("second") == [0, 2]
+    folds = Folds(Graph(Recipe.load(recipe(stages, sets=sets, split={"folds": 3}))))
+    assert folds.out_of_fold("first") == folds.out_of_fold("second") == [0, 2]
 
 
 def test_a_gbdt_cannot_guide_a_stage_that_trains_on_an_external_set(run, tiny, sets):

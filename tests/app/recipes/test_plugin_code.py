@@ -33,7 +33,8 @@ def versions(tmp_path, monkeypatch):
         (tmp_path / name).write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(registry, "names", lambda group: {"mine": EntryPoint("mine", "mine.main:Mine", group)})
-    yield lambda: (registry.stage_class.__wrapped__("mine").version, registry.task_version.__wrapped__("mine"))
+    monkeypatch.setattr(registry, "_installed", registry._installed.__wrapped__)
+    yield lambda: (registry.stage_class("mine").version, registry.task_version("mine"))
     for name in [name for name in sys.modules if name.partition(".")[0] in ("mine", "mine_beside")]:
         del sys.modules[name]
 
