@@ -34,7 +34,7 @@ stages:
     train: null
     keep_vectors: true
 
-  recall: # a softmax over all of a notebook's gaps. The grid brings in the neighbours, so no cell is encoded twice
+  recall: # a softmax over all of a notebook's gaps. The grid adds nearby cells, so no cell is encoded twice
     kind: two_tower
     init_from: pretrain
     backbone: { model: "${vars.encoder}" }

@@ -11,7 +11,7 @@ vars:
 
 stages:
   lexical: &whole_cells { kind: lexical, query: "{markdown}", item: "{code}" }
-  # More views, for the grid. Text tends to come just before the code that first uses its words.
+  # More lexical features for the grid. Text tends to come just before the code that first uses its words.
   first_use: { <<: *whole_cells, first_mentions: true }
   words: { <<: *whole_cells, method: bm25 }
   opening: { <<: *whole_cells, query: "{markdown:12}" }
@@ -36,7 +36,7 @@ stages:
     features: [lexical]
     hints: [first_use, words, opening, closing, code_opening]
     vectors: [frozen]
-    vector_dropout: 1.0 # with the vectors themselves, it learns a few authors' habits
+    vector_dropout: 1.0 # cosines only: the vectors themselves overfit a few authors
     train_depth: 5001 # every gap
     members: 5
     train: { epochs: 6, batch_size: 24, head_rate: 1.5e-3, weight_decay: 1.0, evals: 1 } # few notebooks need much decay

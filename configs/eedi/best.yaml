@@ -1,7 +1,7 @@
 # OPENAI_API_KEY=… rankstack run eedi/best data=DIR output=RUN
 #
 # The winning cascade (its author reports 0.639 private), with what the 2nd to 7th places found. Needs the
-# bitsandbytes extra and 80 GB cards to train, and makes about 25,000 paid requests. Predicting calls no server.
+# bitsandbytes extra and 80 GB GPUs to train, and makes about 25,000 paid requests. Predicting calls no server.
 # "published" marks what those teams stated; every other setting is ours, as are all prompts.
 task: { name: eedi, trim_latex: false } # large models read LaTeX well
 profile: gpu

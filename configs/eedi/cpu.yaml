@@ -17,7 +17,7 @@ stages:
     query: "{construct} {question}"
     train_depth: 200
 
-  miner: # finds wrong items that look right, for little time
+  miner: # a cheap source of hard negatives
     kind: two_tower
     backbone: { model: sentence-transformers/all-MiniLM-L6-v2 }
     query: ${vars.query}

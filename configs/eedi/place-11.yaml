@@ -1,7 +1,7 @@
 # rankstack run eedi/place-11 data=DIR extra=DIR output=RUN
 #
 # The 11th-place solution (the team reports 0.565 private, 0.623 public). Needs the bitsandbytes and vllm extras,
-# 80 GB cards to train, and MalAlgoQA (Sonkar and others, 2024) under extra=, as a table with one wrong answer a
+# 80 GB GPUs to train, and MalAlgoQA (Sonkar and others, 2024) under extra=, as a table with one wrong answer a
 # row. "published" marks what the team stated; every other setting is ours, as are all prompts.
 task: { name: eedi, trim_latex: false } # large models read LaTeX well
 profile: gpu

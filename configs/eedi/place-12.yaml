@@ -1,7 +1,7 @@
 # rankstack run eedi/place-12 data=DIR output=RUN
 #
 # The 12th-place solution (the team reports 0.564 private, 0.597 public). Needs the bitsandbytes, gptq and vllm
-# extras, and 80 GB cards to train. "published" marks what the team stated; every other setting is ours, as are
+# extras, and 80 GB GPUs to train. "published" marks what the team stated; every other setting is ours, as are
 # all prompts. The team found that a GBDT on top, and a 0/1 head on the last token, did not help.
 task: { name: eedi, trim_latex: false } # large models read LaTeX well
 profile: gpu
@@ -19,7 +19,7 @@ stages:
   synthetic:
     kind: synthesize
     backbone: { model: Qwen/Qwen2.5-72B-Instruct-AWQ, engine: vllm }
-    per_item: [4] # published: about 10,000 rows, written after a few examples and some thinking aloud
+    per_item: [4] # published: about 10,000 rows, from few-shot prompts with chain of thought
     fields:
       subject: the topic
       construct: the skill that is tested

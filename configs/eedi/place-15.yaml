@@ -1,7 +1,7 @@
 # OPENAI_API_KEY=… rankstack run eedi/place-15 data=DIR output=RUN
 #
 # The 15th-place solution (the team reports 0.553 private, 0.617 public). Needs the bitsandbytes extra and 80 GB
-# cards to train, and makes about 4,000 paid requests for each pipeline. "published" marks what
+# GPUs to train, and makes about 4,000 paid requests for each pipeline. "published" marks what
 # the team stated; every other setting is ours, as are all prompts.
 task: { name: eedi, trim_latex: false } # large models read LaTeX well
 profile: gpu
@@ -56,7 +56,7 @@ stages:
     input: recall32_a
     backbone: *qwen32 # published
     query: ${vars.query}
-    options: 25 # published: 2 to 25 options from the top 25, with the answer put in where it is missing
+    options: 25 # published: 2 to 25 options from the top 25, with the positive added where it is missing
     min_options: 2
     train: { data: [train, synthetic_a], epochs: 2, batch_size: 16 }
 

@@ -1,6 +1,6 @@
 # profile=kaggle-t4
 #
-# Kaggle's two T4s: a copy of a model on each if it fits one, else split across both, else in 4 bits.
+# Kaggle's two T4s: a replica on each if the model fits one GPU, else split across both, else in 4 bits.
 runtime:
   device: cuda
   precision: fp16 # a T4 has no bf16

@@ -27,7 +27,7 @@ stages:
     method: reciprocal_rank
     inputs: [recall, lexical]
 
-  rerank: # it knows web search already. With thousands of labels, set train={} to tune it
+  rerank: # pretrained on web search. With thousands of labels, set train={} to tune it
     kind: pairwise
     input: shortlist
     backbone: { model: "${vars.cross_encoder}" }
