@@ -99,7 +99,7 @@ def join(
     coordinator: Annotated[str, typer.Argument(metavar="HOST:PORT", help="The run's runtime.coordinator.")],
     cache: Annotated[Path | None, typer.Option(help="The run's cache, which all machines share.")] = None,
 ) -> None:
-    """Lend this machine to a run that trains on several."""
+    """Add this machine to a run that trains on several."""
     print(f"Helped to train {rankstack.join(coordinator, cache)} models.")
 
 

@@ -15,7 +15,7 @@ Spans = list[list[int]]
 
 
 def lay_out(tokenizer: Tokenizer, texts: Spans) -> Spans:
-    """Share the token limit among the texts, and close each with a separator. Short ones lend to long ones."""
+    """Share the token limit among the texts, and close each with a separator. Long ones get what short ones leave."""
     special = tokenizer.pretrained
     cap = fair_cap(list(map(len, texts)), tokenizer.limit - len(texts) - 1)
     spans = [[*ids[:cap], special.sep_token_id] for ids in texts]

@@ -1,4 +1,4 @@
-"""Labelled queries to show beside a candidate: this is what the item was the answer to."""
+"""Labelled queries to show beside a candidate: those that have it as a positive."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What pairwise and listwise rerankers share: text for each candidate, and a softmax over each slate."""
+"""What pairwise and listwise rerankers share: text for each candidate, and a loss over each slate."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ class PromptedConfig(TextHeadConfig):
     instruction: str
     """Opens a language model's prompt. The task supplies one."""
     examples: ExamplesConfig | None = None
-    """Show training queries that each candidate was the answer to."""
+    """Show training queries that have the candidate as a positive."""
 
     def templates(self) -> list[tuple[Template, tuple[Side, ...]]]:
         query, (item, _) = super().templates()

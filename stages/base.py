@@ -177,7 +177,7 @@ class BaseStage(ABC, Generic[ConfigT]):
     version: ClassVar[object] = 1
     """Raise it when a change to the code changes results, so that cached ones aren't served."""
     learns_labels: ClassVar[bool] = True
-    """Whether training on a row spoils that row for validation."""
+    """Whether training on a row leaks its label, so that the row can no longer validate."""
     memorises_labels: ClassVar[bool] = False
     """Whether its model is a record of its training labels, each of which a later stage could read off its scores."""
 

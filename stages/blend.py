@@ -48,7 +48,7 @@ class BlendConfig(RecallConfig):
     temperature: Annotated[PositiveFloat, Affects.OUTPUT] = 0.05
     """For `vectors`."""
     unseen: UnseenPrior | None = None
-    """Favour items that are no real training row's answer."""
+    """Favour items that are no real training row's positive."""
 
     @model_validator(mode="after")
     def _has_a_weight_an_input(self) -> Self:

@@ -39,7 +39,7 @@ class Negatives(Settings):
 class Teacher(Settings):
     stage: str
     weight: Share = 0.5
-    """The teacher's share of the target; the label has the rest."""
+    """The teacher's share of the target; the label has the rest. `margin_mse` learns from the teacher alone."""
     temperature: PositiveFloat = 1.0
 
 

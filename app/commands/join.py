@@ -1,4 +1,4 @@
-"""`join`: lend this machine to a run that trains on several."""
+"""`join`: add this machine to a run that trains on several."""
 
 from contextlib import suppress
 from pathlib import Path

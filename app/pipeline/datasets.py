@@ -17,7 +17,7 @@ from rankstack.core.files import digest
 from rankstack.core.progress import say
 from rankstack.core.task import Task
 from rankstack.core.templates import Template
-from rankstack.pipeline.duplicates import find_copies
+from rankstack.pipeline.duplicates import find_duplicates
 from rankstack.recipes import external_sets
 from rankstack.recipes.graph import Graph
 from rankstack.recipes.schema import error_context
@@ -94,7 +94,7 @@ class TrainingData:
                 rows = external_sets.read_set(name, recipe.sets[name], self.extra, recipe.plugin, everything)
                 rows = self._added(name, external_sets.with_item_text(rows, self.item_text))
                 self.sets[name] = Part.of(f"set {name}", rows, is_training=True)
-        self.sets_with_copies = {name for name, part in self.sets.items() if "source_folds" in part.data.queries}
+        self.sets_with_duplicates = {name for name, part in self.sets.items() if "source_folds" in part.data.queries}
 
     def read_test(self) -> Part | None:
         task, path = self.recipe.plugin, self.recipe.data_path
@@ -118,7 +118,7 @@ class TrainingData:
             rows = pd.read_parquet(folder() / ROWS)
             return self._added(name, external_sets.as_training_set(name, rows, self.folds[0].data))
 
-        # Which of them are copies depends on every fold's text.
+        # Which of them are duplicates depends on every fold's text.
         rows_key = digest(key, self._offsets[name], [part.key for part in self.folds], self._content)
         return self._generated.setdefault(
             (name, rows_key), Part(f"set {name}", rows_key, key, cache(load), is_training=True)
@@ -129,11 +129,11 @@ class TrainingData:
 
         Its `source_folds` are those of the real queries that each row repeats or was made from, joined by spaces.
         """
-        queries, copies = data.queries.copy(), self._copies(name, data)
+        queries, duplicates = data.queries.copy(), self._duplicates(name, data)
         # A copy joins its original's group, so that neither is shown to the other as an example.
-        groups = copies["group"].groupby(level=0).first()
+        groups = duplicates["group"].groupby(level=0).first()
         queries.loc[groups.index, "group"] = groups
-        if len(folds := pd.concat([copies["fold"], self._folds_of_sources(queries)]).dropna().astype(int)):
+        if len(folds := pd.concat([duplicates["fold"], self._folds_of_sources(queries)]).dropna().astype(int)):
             joined = folds.groupby(level=0).unique().map(lambda own: " ".join(map(str, sorted(own))))
             queries["source_folds"] = joined.reindex(queries.index, fill_value="")
         return replace(data, queries=queries).shifted(self._offsets[name], self.folds[0].data)
@@ -144,11 +144,11 @@ class TrainingData:
             raise UserError(f"the source {unknown.iloc[0]!r} is no training query or group of siblings.")
         return sources.map(self._fold_of_id)
 
-    def _copies(self, name: str, data: RankingSet) -> pd.DataFrame:
+    def _duplicates(self, name: str, data: RankingSet) -> pd.DataFrame:
         """The fold and the group of each training query that a row repeats, indexed by that row."""
         train = RankingSet.concat([part.data for part in self.folds])
         folds = pd.concat(pd.Series(part.fold, part.data.queries.index) for part in self.folds).sort_index()
-        pairs = find_copies(data, train, folds.to_numpy(), self._content)
+        pairs = find_duplicates(data, train, folds.to_numpy(), self._content)
         if count := pairs["copy"].nunique():
             say(
                 f"{name}: {count:,} of {len(data.queries):,} rows repeat training queries, "

@@ -23,7 +23,9 @@ ALIKE_POOL_SHARE = 0.5  # of the larger pool's texts
 BOILERPLATE_BEYOND = 50  # pools that share a text
 
 
-def find_copies(added: RankingSet, train: RankingSet, folds: Array, fields: Mapping[Side, list[str]]) -> pd.DataFrame:
+def find_duplicates(
+    added: RankingSet, train: RankingSet, folds: Array, fields: Mapping[Side, list[str]]
+) -> pd.DataFrame:
     """Pairs of query row numbers, `copy` and `original`, with an original from each fold that a copy repeats."""
     if not fields["query"] or added.queries.empty:
         return pd.DataFrame(columns=["copy", "original"])
@@ -37,12 +39,12 @@ def find_copies(added: RankingSet, train: RankingSet, folds: Array, fields: Mapp
             own = list(new.columns[list(filled)])
             shortest = SHORTEST_JOINT_MATCH if len(own) > 1 else SHORTEST_MATCH
             pairs = _equal_in(own, shortest, rows, old, siblings, folds)
-            if pairs["copy"].nunique() > len(rows) / 2:  # most are copies, so a short match is no coincidence either
+            if pairs["copy"].nunique() > len(rows) / 2:  # most repeat, so a short match is no coincidence either
                 found.append(_equal(rows[own], old[own], folds))
             elif set(own) & set(telling):
                 found.append(pairs)
         found.append(_equal_in(telling, SHORTEST_MATCH, new, old, siblings, folds))
-    else:  # a short text, such as a heading, has another answer in another pool
+    else:  # a short text, such as a heading, has another positive in another pool
         found.append(_equal_in_alike_pools(added, train, new, old, fields["item"]))
     if telling:
         found.append(_near(_joined(new[telling]), _joined(old[telling]), siblings))
@@ -81,9 +83,9 @@ def _tells_apart(texts: pd.DataFrame, siblings: Array) -> bool:
 
 def _equal(new: pd.DataFrame, old: pd.DataFrame, folds: Array) -> pd.DataFrame:
     new = new[(new != "").any(axis=1)]
-    copies = pd.DataFrame({"copy": new.index, "text": _hashes(new)})
+    duplicates = pd.DataFrame({"copy": new.index, "text": _hashes(new)})
     originals = pd.DataFrame({"original": old.index, "text": _hashes(old), "fold": folds[old.index]})
-    return copies.merge(originals.drop_duplicates(["text", "fold"]), on="text")
+    return duplicates.merge(originals.drop_duplicates(["text", "fold"]), on="text")
 
 
 def _equal_in(
@@ -113,11 +115,11 @@ def _equal_in_alike_pools(
     identical = wholes(ours, "copy").merge(wholes(theirs, "original"), on="token")  # even if all is boilerplate
     pools = pd.concat([overlapping, identical[["copy", "original"]]]).drop_duplicates()
     pools = pools.set_axis(["new_pool", "old_pool"], axis=1)
-    copies = pd.DataFrame({"copy": new.index, "new_pool": added.queries["pool"].to_numpy(), "text": _hashes(new)})
+    duplicates = pd.DataFrame({"copy": new.index, "new_pool": added.queries["pool"].to_numpy(), "text": _hashes(new)})
     originals = pd.DataFrame(
         {"original": old.index, "old_pool": train.queries["pool"].to_numpy(), "text": _hashes(old)}
     )
-    return copies.merge(pools, on="new_pool").merge(originals, on=["old_pool", "text"])
+    return duplicates.merge(pools, on="new_pool").merge(originals, on=["old_pool", "text"])
 
 
 def _near(new: list[bytes], old: list[bytes], siblings: Array) -> pd.DataFrame:

@@ -32,7 +32,7 @@ class Fitting:
     ) -> None:
         """Given `projections`, models take a few steps only, and it receives the seconds that all would take."""
         self.graph, self.data, self.cache, self.projections = graph, data, cache, projections
-        self.folds = Folds(graph, data.sets_with_copies)
+        self.folds = Folds(graph, data.sets_with_duplicates)
         self.launcher = Launcher(graph.recipe)
         self.scoring = Scoring(graph, cache, self.models, self.folds.as_input)
         self._models: dict[tuple[str, LeftOut], Fitted] = {}

@@ -22,11 +22,11 @@ LeftOut = tuple[int, ...]
 
 
 class Folds:
-    def __init__(self, graph: Graph, sets_with_copies: Collection[str] = ()) -> None:
-        """Only the training data can tell `sets_with_copies`, the external sets that repeat its queries."""
+    def __init__(self, graph: Graph, sets_with_duplicates: Collection[str] = ()) -> None:
+        """Only the training data can tell `sets_with_duplicates`, the external sets that repeat its queries."""
         self.graph, self.split = graph, graph.recipe.split
         sourced = (name for name, config in graph.recipe.sets.items() if config.source)
-        self._labelled_sets = {TRAIN, *sets_with_copies, *sourced}
+        self._labelled_sets = {TRAIN, *sets_with_duplicates, *sourced}
         for name in graph.order:
             with error_context(f"stages.{name}"):
                 self._check(name)
@@ -50,7 +50,7 @@ class Folds:
     def out_of_fold(self, name: str) -> list[int]:
         """The folds that it has a model for, as has every stage whose output goes into its scores or its training.
 
-        A start and a maker of rows train for whichever fold is asked of them, so only what they read counts.
+        A stage that is named in `init_from` or `train.data` trains for any fold on demand, so only its inputs count.
         """
         graph = self.graph
         read = [other for each in graph.upstream(name) for other in (*graph.reads(each), *graph.fit_reads(each))]

@@ -46,11 +46,11 @@ def size_up(stage: BaseStage[Any], runtime: Runtime) -> tuple[dict[str, str], li
         warnings += _warn(f"training {stage.name}", given, Setting.training_bytes, _to_train(given, stage.name))
     if isinstance(stage, AppliedStage):
         placement = place(given.checkpoint, runtime)
-        copies = runtime.process_count // placement.gpus
+        replicas = runtime.process_count // placement.gpus
         notes = {
             "4 bits": placement.quantize,
             f"split over {placement.gpus}": placement.gpus > 1,
-            f"{copies} copies": copies > 1,
+            f"{replicas} replicas": replicas > 1,
         }
         columns["GPU to score"] = ", ".join([human_size(placement.gpu_bytes), *filter(notes.get, notes)])
         warnings += _warn(f"scoring with {stage.name}", given, Setting.scoring_bytes, _to_score(given))

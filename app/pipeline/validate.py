@@ -73,7 +73,7 @@ def validate(fitting: Fitting, name: str) -> Validation:
 
 
 def _worst(task: Task[Any], data: RankingSet, scores: Scores, labels: pd.DataFrame) -> list[dict[str, Any]]:
-    """The queries whose best-placed answer got the least probability, in the task's own wording."""
+    """The queries whose best-placed positive got the least probability, in the task's own wording."""
     best = labels[~labels["query"].duplicated() & (labels["rank"] > 1)]
     best = best.assign(
         probability=np.exp(floored_log_probability(scores, best["query"].to_numpy(), best["item"].to_numpy()))

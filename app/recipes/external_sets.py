@@ -37,7 +37,7 @@ class ExternalSet(Settings):
     @model_validator(mode="after")
     def _is_complete(self) -> Self:
         if self.columns and not (self.item or self.item_columns):
-            raise ValueError("say what each row's answer is, with item or item_columns.")
+            raise ValueError("say what each row's positive is, with item or item_columns.")
         if not self.columns and (self.item or self.item_columns or self.source):
             raise ValueError("item, item_columns and source need columns. A folder is read just as the task's data is.")
         if unmapped := {*self.strip, *self.distinct} - self.columns.keys():

@@ -212,7 +212,7 @@ class Transformer(Engine):
             return recomputed(lambda _: forward(group), here, use_reentrant=False, early_stop=False)
 
         run = cached if caching else forward
-        dummy_passes = self.all_reduce_max(len(groups)) - len(groups)  # they only lend others its share of the weights
+        dummy_passes = self.all_reduce_max(len(groups)) - len(groups)  # only to send the others its weight shards
         results = list(map(run, groups))
         for _ in range(dummy_passes):
             results[0] = results[0] + 0 * run(groups[-1][-1:]).sum()

@@ -17,7 +17,7 @@ from rankstack.tasks.eedi import Eedi
 
 BACKBONE = {"model": RIG.language_model, "lora": {}}
 BATCH_SIZES = RIG.sized((5, 13, 25), (25, 50, 100, 200))
-QUERIES_HELD = 2  # by a peer in training, each with all its candidates: more would overfill an 80 GB card
+QUERIES_HELD = 2  # by a peer in training, each with all its candidates: more would overfill an 80 GB GPU
 
 
 def _adapter():

@@ -1,7 +1,7 @@
 """Describes queries and candidate pairs to a GBDT, from whatever earlier stages said about them.
 
 No feature counts an item's training labels: in validation such counts are always true to the data, while
-most of a real test's answers may never occur in training. Nor does any depend on unrelated test queries.
+most of a real test's positives may never occur in training. Nor does any depend on unrelated test queries.
 """
 
 from collections.abc import Mapping

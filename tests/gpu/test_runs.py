@@ -58,7 +58,7 @@ def test_training_resumes(run, stages, monkeypatch, capsys, precision):
 
 @pytest.mark.parametrize("fsdp", [False, True])
 def test_two_machines_train_over_nccl_as_one_does(run, stages, monkeypatch, fsdp):
-    """NCCL refuses two processes on one card, unless it takes them for two hosts."""
+    """NCCL refuses two processes on one GPU, unless it takes them for two hosts."""
     for name, value in {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_HOSTID": "first"}.items():
         monkeypatch.setenv(name, value)
     address, exact = free_address(), ("profile=gpu", "runtime={precision: fp32, processes: 1}")

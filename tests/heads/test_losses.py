@@ -11,7 +11,7 @@ from rankstack.heads.base import Slate, matrix_loss, slate_loss
 from rankstack.heads.losses import BinaryCrossEntropy, LambdaLoss, MarginMse, Softmax
 from rankstack.testing import random_scores
 from rankstack.trainers.negatives import Negatives, Sampler, Teacher
-from tests.support.building import disturb, make_head, shard_of, step_gradients
+from tests.support.building import make_head, shard_of, step_gradients
 
 LOGITS, NAN = torch.tensor([0.5, 2.0, -1.0, 0.0]), math.nan
 LOSSES = [Softmax(label_smoothing=0.1), BinaryCrossEntropy(), LambdaLoss(), MarginMse()]
@@ -71,10 +71,13 @@ def test_every_head_descends_on_every_loss(tiny, planted, kind):
     backbone = {} if kind == "grid" else {"backbone": {"model": tiny["qwen2" if kind == "listwise" else "bert"]}}
     found = []
     for loss in LOSSES:
-        head = disturb(make_head(kind, "retrieval", shard, **backbone)).eval()
+        head = make_head(kind, "retrieval", shard, **backbone).eval()
         teacher = Teacher(stage="teacher") if loss.teacher == "required" else None
         sampler = Sampler(shard, Negatives(stage="earlier"), 4, teacher, head.needs_answer, loss)
-        optimizer = torch.optim.Adam(head.parameters(), 1e-6)  # too short a step to swap two ranks
+        with torch.no_grad():  # a random model's logits are nearly tied, and LambdaLoss jumps as ranks swap
+            for weight in head.parameters():
+                weight += 0.2 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(weight.numel()))
+        optimizer = torch.optim.Adam(head.parameters(), 1e-5)
         for _ in range(2):
             found.append(step_gradients(head, sampler.batch(np.arange(8), np.random.default_rng(0)))[0])
             optimizer.step()

@@ -19,7 +19,8 @@ def plan(recipe, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("size", "placed"), [(0.5, "2 copies"), (7, "split over 2"), (14, "4 bits, 2 copies"), (32, "4 bits, split over 2")]
+    ("size", "placed"),
+    [(0.5, "2 replicas"), (7, "split over 2"), (14, "4 bits, 2 replicas"), (32, "4 bits, split over 2")],
 )
 def test_a_model_goes_on_two_t4s_in_the_way_that_fits(plan, size, placed):
     found = plan(size, "profile=kaggle-t4", "stages.rerank.train=null")

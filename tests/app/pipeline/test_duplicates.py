@@ -21,7 +21,7 @@ TRAIN = [
 
 
 def copies(added, train, fields):
-    pairs = duplicates.find_copies(added, train, np.arange(len(train.queries)), fields)
+    pairs = duplicates.find_duplicates(added, train, np.arange(len(train.queries)), fields)
     ids = (data.queries["id"].to_numpy()[pairs[side]] for data, side in ((added, "copy"), (train, "original")))
     return dict(zip(*ids, strict=True))
 

@@ -18,7 +18,7 @@ split: { folds: 2, holdout: true }
 submit: flipped
 stages:
   recall: { kind: lexical }
-  rerank: { kind: weighted.py:Weighted, input: recall, features: [recall], loss: { kind: hinge.py:Hinge, margin: 9 } }
+  rerank: { kind: weighted.py:Weighted, input: recall, features: [recall], loss: { kind: hinge.py:Hinge, margin: 99 } }
   flipped: { kind: flipped.py:Flipped }
 """
 STAGE = """
@@ -65,7 +65,7 @@ def run(project, *overrides):
 def test_its_code_trains_and_an_edit_to_any_of_it_is_followed(project):
     first = run(project)
     submission, history = first.submission.read_text(), first.folder / "models/rerank/0/history.json"
-    assert json.loads(history.read_text())[0]["loss"] > 3  # the hinge at that margin; a softmax over three is near 1
+    assert json.loads(history.read_text())[0]["loss"] > 50  # the hinge at that margin; a softmax would be under 1
     assert all(stage["cached"] for stage in run(project).metrics["stages"].values())
     (project / "helper.py").write_text("SIGN = -1")
     second = run(project)

@@ -10,7 +10,9 @@ FILES = {
     "mine/main.py": (
         "import importlib, json, numpy\n"
         "from rankstack.stages.lexical import Lexical\n"
+        "from rankstack.tasks.eedi import Eedi\n"
         "from . import near\n"
+        "class Own(Eedi): pass\n"
         "class Mine(Lexical):\n"
         "    def later(self):\n"
         "        from mine.loose.lazy import thing\n"
@@ -32,9 +34,10 @@ def versions(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(source)
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(registry, "names", lambda group: {"mine": EntryPoint("mine", "mine.main:Mine", group)})
+    points = {name.lower(): EntryPoint(name, f"mine.main:{name}", "") for name in ("Mine", "Own")}
+    monkeypatch.setattr(registry, "names", lambda *_: points)
     monkeypatch.setattr(registry, "_installed", registry._installed.__wrapped__)
-    yield lambda: (registry.stage_class("mine").version, registry.task_version("mine"))
+    yield lambda: (registry.stage_class("mine").version, registry.task_version("own"))
     for name in [name for name in sys.modules if name.partition(".")[0] in ("mine", "mine_beside")]:
         del sys.modules[name]
 
