@@ -179,10 +179,9 @@ class Tokenizer:
         cut = {}
         for (piece, budget), text, encoding in zip(budgets.items(), texts, encodings, strict=True):
             if len(encoding) > budget > 0:
-                if (piece.budget or 0) > 0:
-                    text = text[: encoding.offsets[budget - 1][1]]
-                else:
-                    text = text[encoding.offsets[-budget][0] :]
+                tail, offsets = budget if (piece.budget or 0) < 0 else _tail(piece, budget), encoding.offsets
+                ends = [text[: offsets[budget - tail - 1][1]]] if tail < budget else []
+                text = " ".join(ends + ([text[offsets[-tail][0] :]] if tail else []))
             cut[piece] = (text, min(len(encoding), budget))
         return cut
 
@@ -215,7 +214,15 @@ def _keeping_the_end(piece: Piece) -> Piece:
     return piece._replace(budget=-UNLIMITED) if piece.budget == UNLIMITED else piece
 
 
+def _tail(piece: Piece, budget: int) -> int:
+    """How much of this budget, which may be under the piece's own, goes to the end."""
+    return piece.tail * budget // (piece.budget or 1)
+
+
 def _window(piece: Piece, characters: int) -> str:
+    if piece.tail:
+        text = piece.text
+        return text if len(text) <= 2 * characters else f"{text[:characters]} {text[-characters:]}"
     return piece.text[-characters:] if (piece.budget or 0) < 0 else piece.text[:characters]
 
 
@@ -233,6 +240,9 @@ def _shrunk(row: Row, cut: dict[Piece, tuple[str, int]], excess: int, limit: int
     cap = fair_cap(lengths, sum(lengths) - excess)
 
     def capped(piece: Piece) -> Piece:
-        return Piece(piece.text, max(-cap, min(cap, piece.budget))) if piece.budget else piece
+        if not piece.budget:
+            return piece
+        budget = max(-cap, min(cap, piece.budget))
+        return Piece(piece.text, budget, _tail(piece, budget))
 
     return tuple(list(map(capped, draft)) for draft in row)

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 
-from rankstack.core.arrays import Array, Segments, chunks
+from rankstack.core.arrays import Array, Segments, chunks, pair_keys
 from rankstack.core.errors import UserError
 from rankstack.core.files import digest
 
@@ -162,6 +162,12 @@ class RankingSet:
     def thinned(self, share: float) -> Array:
         """A mask of about this share of the queries, with their siblings, however the set was sharded."""
         return fixed_share(self.queries["siblings_id"], share)
+
+    def targets(self, pairs: pd.DataFrame) -> Array:
+        """The grades of these pairs as a distribution for each query, or NaN where none of its pairs is a positive."""
+        relevance = self.labels["relevance"].set_axis(pair_keys(self.labels["query"], self.labels["item"]))
+        grades = relevance.reindex(pair_keys(pairs["query"], pairs["item"]), fill_value=0)
+        return np.asarray(grades / grades.groupby(pairs["query"].to_numpy()).transform("sum"))
 
     def pools(self) -> Iterator[tuple[slice, slice]]:
         """The query rows and the item rows of each pool that has queries."""

@@ -2,6 +2,7 @@
 
     {question}        a field
     {question:128}    at most its first 128 tokens; `:-128` keeps the last
+    {code:30+10}      its first 30 tokens and its last 10
     {code[-1]:25}     the field of the previous item in an ordered pool; empty past either end
     {item.text}       the side spelt out, where queries and items have a field of the same name
     {{ and }}         braces
@@ -24,7 +25,7 @@ from rankstack.core.data import RankingSet, Side
 from rankstack.core.errors import UserError, unknown
 
 UNLIMITED = 1 << 30
-SLOT = re.compile(r"(?:(query|item)\.)?([^\W\d]\w*)(?:\[([+-]?\d+)\])?:(-?[1-9]\d*)?")
+SLOT = re.compile(r"(?:(query|item)\.)?([^\W\d]\w*)(?:\[([+-]?\d+)\])?:(?:(-?[1-9]\d*)|([1-9]\d*)\+([1-9]\d*))?")
 # The letters of scripts that put no space between words: Chinese, Japanese, and Thai, Lao, Khmer and their kin.
 UNSPACED = r"[[\p{L}\p{Nl}]&&[\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{Line_Break=Complex_Context}]]"
 BUDGET_WORD = regex.compile(rf"{UNSPACED}\p{{M}}*|[^\s{UNSPACED}]+", regex.V1)
@@ -34,7 +35,8 @@ class Piece(NamedTuple):
     """A run of text and its token budget. Fixed wording has none, and is never cut."""
 
     text: str
-    budget: int | None = None
+    budget: int | None = None  # if negative, the end is kept
+    tail: int = 0  # how much of a positive budget goes to the end
 
 
 Draft = list[Piece]
@@ -46,6 +48,7 @@ class Slot:
     field: str
     offset: int
     budget: int
+    tail: int
 
 
 class Template:
@@ -63,7 +66,8 @@ class Template:
             if name is not None:
                 if not (slot := SLOT.fullmatch(f"{name}:{budget}")):
                     raise UserError(f"template {text!r}: expected {{field}}, {{field:64}} or {{field[-1]:64}}.")
-                self.parts.append(Slot(slot[1], slot[2], int(slot[3] or 0), int(slot[4] or UNLIMITED)))
+                offset, tokens, head, tail = (int(each or 0) for each in slot.groups()[2:])
+                self.parts.append(Slot(slot[1], slot[2], offset, tokens or head + tail or UNLIMITED, tail))
 
     @property
     def slots(self) -> list[Slot]:
@@ -89,7 +93,8 @@ class Template:
                 columns.append(repeat(part, count))
             else:
                 side = self._side_of(part, fields)
-                columns.append(map(Piece, _values(data, side, part, keys[side]), repeat(part.budget)))
+                values = _values(data, side, part, keys[side])
+                columns.append(map(Piece, values, repeat(part.budget), repeat(part.tail)))
         return list(map(list, zip(*columns, strict=True))) if columns else [[] for _ in range(count)]
 
     def own_drafts(self, data: RankingSet, keys: Any) -> list[Draft]:
@@ -114,7 +119,7 @@ def _values(data: RankingSet, side: Side, slot: Slot, keys: Any) -> list[str]:
 
 def without_budgets(text: str) -> str:
     """The template with each of its fields whole."""
-    return re.sub(r"(\{\{|\}\})|(\{[^{}:]*):-?\d+\}", lambda found: found[1] or found[2] + "}", text)
+    return re.sub(r"(\{\{|\}\})|(\{[^{}:]*):-?\d+(?:\+\d+)?\}", lambda found: found[1] or found[2] + "}", text)
 
 
 def plain_text(draft: Draft, by_spaces: bool = False) -> str:
@@ -123,10 +128,12 @@ def plain_text(draft: Draft, by_spaces: bool = False) -> str:
     Each character of an unspaced script counts as one, unless `by_spaces`.
     """
 
-    def cut(text: str, budget: int | None) -> str:
+    def cut(text: str, budget: int | None, tail: int) -> str:
         if budget is None or len(text) <= abs(budget):
             return text
-        return _cut_at_spaces(text, budget) if by_spaces or text.isascii() else _cut_in_any_script(text, budget)
+        keep = _cut_at_spaces if by_spaces or text.isascii() else _cut_in_any_script
+        kept = keep(text, budget)
+        return f"{keep(text, budget - tail)} {keep(text, -tail)}" if tail and kept != text else kept
 
     return "".join([cut(*piece) for piece in draft])
 

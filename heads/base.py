@@ -136,6 +136,11 @@ class HeadConfig(Settings):
         """Each template, with the sides whose fields it may read."""
         return []
 
+    @property
+    def reads_prior(self) -> bool:
+        """Whether `Slate.prior` is among the head's features."""
+        return False
+
     def stages_read(self) -> list[str]:
         """Earlier stages whose scores the head reads, besides the one that it reranks."""
         return []

@@ -50,6 +50,10 @@ class ContextConfig(TextHeadConfig):
     position: Annotated[Literal["regression", "pointer"], Affects.OUTPUT] = "regression"
     """Which head places a query in an ordered pool. All outputs are passed on either way."""
 
+    @property
+    def reads_prior(self) -> bool:
+        return self.show_scores
+
     def check_checkpoint(self, checkpoint: Checkpoint, trained: bool) -> None:
         checkpoint.check_body()
         check_engine(checkpoint, "token_states")

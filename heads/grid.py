@@ -1,26 +1,27 @@
 """A small network over a whole query-by-item table of earlier scores and cached vectors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
 from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
 from rankstack.core import ordered
 from rankstack.core.arrays import Array
-from rankstack.core.data import SIDES
+from rankstack.core.data import SIDES, RankingSet
 from rankstack.core.errors import UserError
 from rankstack.core.files import read_json, write_json
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Share
 from rankstack.core.shard import Shard
 from rankstack.heads.base import Batch, HeadConfig, Loss, Process, Reranker, Setup, Slate, Verdict, matrix_loss
-from rankstack.heads.grid_network import GridNetwork, Inputs, Outputs, Sizes
+from rankstack.heads.grid_network import GridNetwork, Inputs, Outputs, Sizes, TransformerGridNetwork
 from rankstack.heads.score_matrix import ScoreMatrix, sibling_groups
 
 SIZES = "grid.json"
@@ -40,6 +41,9 @@ class GridConfig(HeadConfig):
     """Two-tower stages whose vectors it reads. A frozen one is safest: all folds then share one space."""
     width: int = Field(48, gt=0, multiple_of=4)
     layers: PositiveInt = 4
+    transformer_layers: NonNegativeInt = 0
+    """Of a transformer over the `vectors` of all the siblings and their items, whose states the grid then reads."""
+    transformer_width: int = Field(128, gt=0, multiple_of=4)
     vector_dropout: Share = 0.7
     """At 1 it reads only the vectors' cosines, which is best where a few groups wrote all the training data."""
     members: PositiveInt = 1
@@ -48,6 +52,22 @@ class GridConfig(HeadConfig):
     """Of the loss on whether a query lies before or after each item's end, in an ordered pool."""
     order_weight: NonNegativeFloat = 0.5
     """Of the loss on the order of queries that share an item."""
+    regression_weight: NonNegativeFloat = 3.0
+    """Of the absolute error of the position that the transformer regresses, in an ordered pool."""
+
+    @model_validator(mode="after")
+    def _has_vectors_for_its_transformer(self) -> Self:
+        if self.transformer_layers and not self.has_vectors:
+            raise ValueError("transformer_layers needs vectors, and a vector_dropout under 1.")
+        return self
+
+    @property
+    def has_vectors(self) -> bool:
+        return bool(self.vectors) and self.vector_dropout < 1
+
+    @property
+    def reads_prior(self) -> bool:
+        return True
 
     def stages_read(self) -> list[str]:
         return [*self.features, *self.hints]
@@ -57,45 +77,67 @@ class GridConfig(HeadConfig):
 
 
 class Grid(Reranker[GridConfig]):
-    Config = GridConfig
+    Config: ClassVar[type[GridConfig]] = GridConfig
     needs_answer = False
 
-    def __init__(self, config: GridConfig, setup: Setup) -> None:
+    def __init__(self, config: GridConfig, setup: Setup, own_dimensions: int = 0) -> None:
+        """A subclass may add vectors of its own, with `own_dimensions`, to those of earlier stages."""
         super().__init__(config, setup)
         self.stages = list(dict.fromkeys([config.input, *config.features, *config.vectors]))
         if setup.training:
             query, item = setup.training.data.labels.iloc[0][["query", "item"]].astype(int)
             example = self._inputs(setup.training, ScoreMatrix.of([Slate(query, np.array([item]), np.ones(1))]))
-            self.sizes = Sizes.of(example, setup.training.data.ordered)
+            sizes = Sizes.of(example, setup.training.data.ordered)
+            self.sizes = sizes._replace(vectors=sizes.vectors + own_dimensions)
         elif setup.start and (setup.start / SIZES).is_file():
             self.sizes = Sizes(**read_json(setup.start / SIZES))
         else:
             raise UserError("a grid has no pretrained weights, so the stage has to train.")
-        networks = [
-            GridNetwork(self.sizes, config.width, config.layers, config.vector_dropout) for _ in range(config.members)
-        ]
-        self.networks = self.own_layers(torch.nn.ModuleList(networks), setup)
+        networks = torch.nn.ModuleList(self._network() for _ in range(config.members))
+        self.networks = self.own_layers(networks, setup)
 
     def losses(self, batch: Batch, process: Process) -> list[Loss]:
         data = batch.shard.data
 
         def loss(matrix: ScoreMatrix, inputs: Inputs) -> Tensor:
-            terms = []
-            for outputs in self._read(inputs):
-                terms.append(matrix_loss(outputs.pointer, matrix.slates, matrix.items))
-                if data.ordered:
-                    places, counts = data.places(matrix.items)
-                    truth = matrix.positions(data) * counts[0]
-                    terms.append(self._order_loss(outputs, self.tensor(truth), self.tensor(places)))
-            return process.mean(torch.stack(terms).sum(), len(batch.slates) * len(self.networks))
+            return process.mean(self._loss(data, matrix, inputs), len(batch.slates))
 
         matrices = map(ScoreMatrix.of, process.share(sibling_groups(data, batch.slates)))
         return [partial(loss, matrix, self._inputs(batch.shard, matrix)) for matrix in matrices]
 
     def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict:
-        data, pairs, positions = shard.data, [], []
-        for matrix in map(ScoreMatrix.of, sibling_groups(data, slates)):
-            members = self._read(self._inputs(shard, matrix))
+        matrices = list(map(ScoreMatrix.of, sibling_groups(shard.data, slates)))
+        return self._verdict(shard.data, matrices, map(partial(self._inputs, shard), matrices))
+
+    def save(self, folder: Path) -> None:
+        self.save_layers(self.networks, folder)
+        write_json(folder / SIZES, self.sizes._asdict())
+
+    def _network(self) -> torch.nn.Module:
+        config = self.config
+        grid = (self.sizes, config.width, config.layers, config.vector_dropout)
+        if config.transformer_layers:
+            return TransformerGridNetwork(*grid, config.transformer_width, config.transformer_layers)
+        return GridNetwork(*grid)
+
+    def _loss(self, data: RankingSet, matrix: ScoreMatrix, inputs: Inputs) -> Tensor:
+        """Summed over the queries, and averaged over the members."""
+        return torch.stack([self._network_loss(data, matrix, outputs) for outputs in self._read(inputs)]).mean()
+
+    def _network_loss(self, data: RankingSet, matrix: ScoreMatrix, outputs: Outputs) -> Tensor:
+        loss = matrix_loss(outputs.pointer, matrix.slates, matrix.items)
+        if not data.ordered:
+            return loss
+        (places, counts), truth = data.places(matrix.items), matrix.positions(data)
+        loss = loss + self._order_loss(outputs, self.tensor(truth * counts[0]), self.tensor(places))
+        if outputs.position is None:
+            return loss
+        return loss + self.config.regression_weight * (outputs.position - self.tensor(truth)).abs().sum()
+
+    def _verdict(self, data: RankingSet, matrices: Sequence[ScoreMatrix], inputs: Iterable[Inputs]) -> Verdict:
+        pairs, positions = [], []
+        for matrix, own in zip(matrices, inputs, strict=True):
+            members = self._read(own)
             probability = torch.stack([each.pointer.softmax(1) for each in members]).mean(0)
             pairs.append(matrix.pairs(score=probability.clamp(min=1e-30).log().cpu().numpy()))
             if data.ordered:
@@ -105,10 +147,6 @@ class Grid(Reranker[GridConfig]):
                 place, count = data.places(matrix.items[columns])
                 positions.append(pd.DataFrame({"position": (place + inside) / count}, index=matrix.queries))
         return Verdict(pd.concat(pairs), pd.concat(positions) if positions else None)
-
-    def save(self, folder: Path) -> None:
-        self.save_layers(self.networks, folder)
-        write_json(folder / SIZES, self.sizes._asdict())
 
     def _read(self, inputs: Inputs) -> list[Outputs]:
         placed = Inputs(*(tensor.to(self.device) for tensor in inputs))

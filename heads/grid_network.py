@@ -5,6 +5,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
+from rankstack.heads.pool_encoder import CELL_CHANNELS, PAIR_CHANNELS, PoolEncoder
+
 HEADS = 4
 PAIR_WIDTH = 16
 
@@ -23,6 +25,8 @@ class Outputs(NamedTuple):
     pointer: Tensor  # [queries, items]: logits over the items
     before: Tensor  # [queries, items]: logits that the query comes before each item's end
     order: Tensor  # [queries, queries]: logits that the row's query comes first, if they share an item
+    similarity: Tensor | None = None  # with a transformer, as in `Encoded`
+    position: Tensor | None = None  # the same
 
 
 class Sizes(NamedTuple):
@@ -109,3 +113,33 @@ class GridNetwork(nn.Module):
 
     def _features(self, numbers: Tensor, vectors: Tensor) -> Tensor:
         return torch.cat([numbers.new_ones(len(numbers), 1), numbers, self.dropout(vectors) * self.vector_scale], 1)
+
+
+class TransformerGridNetwork(nn.Module):
+    """A grid that reads a `PoolEncoder`'s states in place of the vectors themselves."""
+
+    def __init__(
+        self, sizes: Sizes, width: int, layers: int, dropout: float, encoder_width: int, encoder_layers: int
+    ) -> None:
+        super().__init__()
+        self.encoder = PoolEncoder(
+            sizes.vectors, sizes.queries, sizes.items, sizes.ordered, encoder_width, encoder_layers, dropout
+        )
+        widened = sizes._replace(
+            cells=sizes.cells + CELL_CHANNELS, query_pairs=sizes.query_pairs + PAIR_CHANNELS, vectors=encoder_width
+        )
+        self.grid = GridNetwork(widened, width, layers, vector_dropout=0)
+        self.grid.vector_scale = 0.5  # states are not unit vectors
+
+    def forward(self, inputs: Inputs) -> Outputs:
+        vectors = torch.cat([inputs.query_vectors, inputs.item_vectors])
+        encoded = self.encoder(vectors, inputs.queries, inputs.items, inputs.prior)
+        widened = inputs._replace(
+            prior=(inputs.prior + encoded.similarity) / 2,
+            cells=torch.cat([inputs.cells, encoded.cells], -1),
+            query_pairs=torch.cat([inputs.query_pairs, encoded.query_pairs], -1),
+            query_vectors=encoded.queries,
+            item_vectors=encoded.items,
+        )
+        outputs: Outputs = self.grid(widened)
+        return outputs._replace(similarity=encoded.similarity, position=encoded.position)

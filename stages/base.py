@@ -180,6 +180,8 @@ class BaseStage(ABC, Generic[ConfigT]):
     """Whether training on a row leaks its label, so that the row can no longer validate."""
     memorises_labels: ClassVar[bool] = False
     """Whether its model is a record of its training labels, each of which a later stage could read off its scores."""
+    overfits: ClassVar[bool] = True
+    """Whether it scores the rows that it trained on better than it does others."""
 
     def __init__(self, name: str, config: ConfigT, task: Task[Any], cache: Path) -> None:
         self.name, self.config, self.task, self.cache = name, config, task, cache
@@ -269,6 +271,11 @@ class AppliedStage(BaseStage[ConfigT]):
         return self.inputs
 
     @property
+    def weighs(self) -> list[str]:
+        """The stages, perhaps with itself, whose scores make up its ranking, under weights learnt out of fold."""
+        return []
+
+    @property
     def fallback(self) -> Fallback | None:
         """None if later stages can't do without its work on any query."""
         return None
@@ -322,6 +329,11 @@ class Stage(AppliedStage[ConfigT]):
     @property
     def vector_inputs(self) -> list[str]:
         """Those of its inputs that have to keep their vectors."""
+        return []
+
+    @property
+    def learns_from_scores(self) -> list[str]:
+        """Those of its inputs whose scores of every training row are its features, and don't just pick candidates."""
         return []
 
     @property

@@ -1,14 +1,14 @@
-"""Mixes earlier rankings by a fixed rule, and applies a prior for items that training never labelled."""
+"""Mixes earlier rankings, and applies a prior for items that training never labelled."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pandas as pd
 import torch
-from pydantic import Field, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.arrays import Array
@@ -19,6 +19,7 @@ from rankstack.core.ordered import positions
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects, Settings, Share
 from rankstack.core.shard import Shard
+from rankstack.core.task import Task
 from rankstack.stages.base import TRAIN, Final, Job, Model, RecallConfig, Stage
 from rankstack.stages.common.search import search_vectors
 from rankstack.stages.mixing import Method, mix
@@ -40,8 +41,8 @@ class UnseenPrior(Settings):
 class BlendConfig(RecallConfig):
     final: Annotated[Final, Affects.NOTHING] = "refit"
     inputs: Annotated[list[str], Field(min_length=1)]
-    weights: Annotated[list[PositiveFloat] | None, Affects.OUTPUT] = None
-    """One for each input; equal if not set."""
+    weights: Annotated[list[NonNegativeFloat] | Literal["auto"] | None, Affects.OUTPUT] = None
+    """One for each input; equal if not set. `auto` learns those of a geometric mean from out-of-fold scores."""
     method: Annotated[Method | Literal["vectors"], Affects.OUTPUT] = "probability"
     """The weighted `probability` or `geometric` mean; `overlap`, the mean over the inputs that scored the item;
     `reciprocal_rank`; or `vectors`, a new search with the inputs' vectors joined."""
@@ -52,9 +53,26 @@ class BlendConfig(RecallConfig):
 
     @model_validator(mode="after")
     def _has_a_weight_an_input(self) -> Self:
-        if self.weights and len(self.weights) != len(self.inputs):
+        if self.weights == "auto":
+            if self.method != "geometric":
+                raise ValueError(f"weights=auto learns a geometric mean. Set method=geometric, not {self.method}.")
+            if self.unseen:
+                raise ValueError("weights=auto can't go with unseen. Apply the prior in a second blend, after this.")
+        elif self.weights and len(self.weights) != len(self.inputs):
             raise ValueError(f"{len(self.inputs)} inputs need as many weights, not {len(self.weights)}.")
+        elif self.weights and not any(self.weights):
+            raise ValueError("at least one weight must be above 0.")
         return self
+
+    @classmethod
+    def defaults(cls, task: Task[Any], given: Mapping[str, Any]) -> dict[str, Any]:
+        return {"method": "geometric"} if given.get("weights") == "auto" else {}
+
+    @property
+    def weighted_inputs(self) -> list[tuple[str, float]]:
+        """An input of weight 0 is left out whole, so that it adds no candidates either."""
+        weights = self.weights if self.weights and self.weights != "auto" else [1.0] * len(self.inputs)
+        return [(name, weight) for name, weight in zip(self.inputs, weights, strict=True) if weight]
 
 
 class Blend(Stage[BlendConfig]):
@@ -64,6 +82,10 @@ class Blend(Stage[BlendConfig]):
     @property
     def inputs(self) -> list[str]:
         return self.config.inputs
+
+    @property
+    def weighs(self) -> list[str]:
+        return list(dict.fromkeys(self.inputs)) if self.config.weights == "auto" else []
 
     @property
     def vector_inputs(self) -> list[str]:
@@ -104,7 +126,8 @@ class Blend(Stage[BlendConfig]):
 class BlendModel(Model):
     def __init__(self, config: BlendConfig, seen: list[str]) -> None:
         self.config, self.seen = config, seen
-        self.weights = np.array(config.weights or [1.0] * len(config.inputs))
+        self.inputs, weights = zip(*config.weighted_inputs, strict=True)
+        self.weights = np.array(weights)
         self.scale = config.unseen.scale if config.unseen else None
 
     def survey(self, shards: Iterator[Shard]) -> None:
@@ -130,7 +153,7 @@ class BlendModel(Model):
         return scores.top(self.config.listed(shard.data))
 
     def _mixed(self, shard: Shard) -> Scores:
-        rankings = [shard.inputs[name] for name in self.config.inputs]
+        rankings = [shard.inputs[name] for name in self.inputs]
         if self.config.method != "vectors":
             if any("position" in each.outputs for each in rankings):  # then all get a say on it
                 rankings = [each.with_outputs(positions(shard.data, each).to_frame("position")) for each in rankings]

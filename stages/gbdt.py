@@ -9,19 +9,22 @@ import pandas as pd
 from pydantic import Field, PositiveInt, model_validator
 
 from rankstack.backbones.runtime import Runtime
-from rankstack.core.arrays import Array, Segments, pair_keys
+from rankstack.core.arrays import Array, Segments
 from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
 from rankstack.core.files import read_json, write_json
 from rankstack.core.progress import progress
 from rankstack.core.scores import Scores
 from rankstack.core.shard import Shard
+from rankstack.core.significance import capped
 from rankstack.core.spreadsheets import write_csv
-from rankstack.stages.base import TRAIN, FusionStage, Job, Model, RerankConfig
+from rankstack.stages.base import REPORT, TRAIN, FusionStage, Job, Model, RerankConfig
 from rankstack.stages.common.gbdt_features import pair_features, query_features
 from rankstack.stages.common.shortlist import merge, shortlist
 from rankstack.trainers.folds import assign_folds
-from rankstack.trainers.gbdt import CatBoost, Library, LightGBM, Rows, fit_linear_softmax
+from rankstack.trainers.gbdt import CatBoost, Library, LightGBM, Rows, fit_trees, load_trees
+from rankstack.trainers.linear import Candidates
+from rankstack.trainers.shrinkage import supported_scale
 
 MANIFEST, IMPORTANCES = "gbdt.json", "importances.csv"
 
@@ -35,6 +38,8 @@ class GbdtConfig(RerankConfig):
     catboost: CatBoost | None = None
     inner_folds: Annotated[int, Field(ge=2)] = 5
     """Under a single hold-out, it cross-validates inside the held-out rows with this many folds."""
+    shrink: bool = True
+    """Scale the correction down by how little cross-validation supports it, to nothing if it could be chance."""
     max_rows: PositiveInt = 3_000_000
     """Beyond this, it trains on a sample of the queries."""
 
@@ -53,7 +58,7 @@ class Gbdt(FusionStage[GbdtConfig]):
     """The trees correct a baseline: the first input's position, or the best product of all inputs' probabilities."""
 
     Config = GbdtConfig
-    version = 2
+    version = 3
 
     @property
     def inputs(self) -> list[str]:
@@ -77,8 +82,8 @@ class Gbdt(FusionStage[GbdtConfig]):
                 raise UserError("the hold-out has one group, too few to cross-validate. Lower split.folds.")
             groups[:] = assign_folds(groups.index.to_series(), min(config.inner_folds, len(groups)))
 
-        mixes, importances = {}, []
-        with progress(job.title, groups.nunique() * len(config.libraries), "models") as bar:
+        mixes, scales, importances = {}, {}, []
+        with progress(job.title, groups.nunique(), "folds") as bar:
             for fold in sorted(groups.unique()):
                 if job.shards_without:
                     names, matrix, facts, _ = _training_table(config, job.shards_without[fold](), share)
@@ -86,11 +91,12 @@ class Gbdt(FusionStage[GbdtConfig]):
                 if not others.any():
                     raise UserError("too few positives are among the candidates. Raise train_depth.")
                 rows, mixes[str(fold)] = _with_baseline(config, names, matrix[others], facts[others])
-                for name, library in config.libraries.items():
-                    gains = library.fit(rows, job.seed, folder / f"{name}-{fold}{library.suffix}")
-                    importances.append(library.weight * gains / (gains.sum() or 1))
-                    bar.update()
-        write_json(folder / MANIFEST, {"features": names, "mixes": mixes, "folds": groups.astype(str).to_dict()})
+                scales[str(fold)] = supported_scale(config.libraries, rows, job.seed, job.work) if config.shrink else 1
+                importances.append(fit_trees(config.libraries, rows, job.seed, folder, str(fold)))
+                bar.update()
+        manifest = {"features": names, "mixes": mixes, "scales": scales, "folds": groups.astype(str).to_dict()}
+        write_json(folder / MANIFEST, manifest)
+        write_json(folder / REPORT, {"scale": float(np.mean(list(scales.values())))})
         total = pd.Series(np.sum(importances, 0), pd.Index(names, name="feature"), name="importance")
         write_csv((total / (total.sum() or 1)).sort_values(ascending=False).reset_index(), folder / IMPORTANCES)
 
@@ -103,14 +109,8 @@ class GbdtModel(Model):
         self.config = config
         manifest = read_json(folder / MANIFEST)
         self.names, self.mixes, self.fold_of = manifest["features"], manifest["mixes"], manifest["folds"]
-        total = sum(library.weight for library in config.libraries.values())
-        self.trees = {
-            fold: [
-                (each.weight / total, each.load(folder / f"{name}-{fold}{each.suffix}"))
-                for name, each in config.libraries.items()
-            ]
-            for fold in self.mixes
-        }
+        self.scales = manifest.get("scales", dict.fromkeys(self.mixes, 1))  # format 1 has none
+        self.trees = {fold: load_trees(config.libraries, folder, fold) for fold in self.mixes}
 
     def __call__(self, shard: Shard) -> Scores:
         earlier = shard.inputs[self.config.inputs[0]]
@@ -125,7 +125,7 @@ class GbdtModel(Model):
         for fold, trees in self.trees.items():
             votes = np.where(pd.isna(own), 1 / len(self.trees), own == fold)
             if len(chosen := matrix[votes > 0]):
-                correction = sum(weight * model.predict(chosen) for weight, model in trees)
+                correction = self.scales[fold] * trees(chosen)
                 baseline = _baseline_columns(self.config, self.names, chosen) @ self.mixes[fold]
                 predicted[votes > 0] += votes[votes > 0] * (baseline + correction)
         if self.config.target == "rank":
@@ -164,9 +164,7 @@ def _training_rows(config: GbdtConfig, shard: Shard, share: float) -> tuple[pd.D
     facts = facts.assign(**{name: data.column("query", name, facts["query"]) for name in ("group", "weight")})
     if config.target == "position":
         return features, facts.assign(target=facts["query"].map(labels.set_index("query")["position"])), groups
-    relevance = labels["relevance"].set_axis(pair_keys(labels["query"], labels["item"]))
-    gain = relevance.reindex(pair_keys(facts["query"], facts["item"]), fill_value=0).set_axis(facts.index)
-    facts["target"] = gain / gain.groupby(facts["query"]).transform("sum")
+    facts["target"] = data.targets(facts)
     answerable = facts["target"].notna().to_numpy()
     return features[answerable], facts[answerable], groups
 
@@ -181,7 +179,12 @@ def _with_baseline(
     config: GbdtConfig, names: list[str], matrix: Array, facts: pd.DataFrame
 ) -> tuple[Rows, list[float]]:
     columns, target = _baseline_columns(config, names, matrix), facts["target"].to_numpy(float)
-    weight = (facts["weight"] / facts["weight"].mean()).to_numpy(float)
+    group = facts["group"].to_numpy()
+    weight = capped(facts["weight"].to_numpy(float), group)
+    weight = weight / weight.mean()
     query = facts["query"].to_numpy() if config.target == "rank" else None
-    mix = np.ones(1) if query is None else fit_linear_softmax(columns, target, weight, Segments(query))
-    return Rows(matrix, columns @ mix, target, weight, query), mix.tolist()
+    mix = np.ones(1)
+    if query is not None:
+        candidates = Candidates(columns, target, weight, group, Segments(query))
+        mix = candidates.shrunk_weights() if config.shrink else candidates.best_weights()
+    return Rows(matrix, columns @ mix, target, weight, query, group), mix.tolist()

@@ -31,7 +31,7 @@ from rankstack.stages.base import (
 from rankstack.stages.common.lexical_indexes import Bm25, CharacterTfidf
 from rankstack.stages.common.search import PerCatalogue, search
 from rankstack.stages.common.words import LANGUAGES, Analyzer, simple_words, unicode_words
-from rankstack.trainers.gbdt import fit_linear_softmax
+from rankstack.trainers.linear import fit_linear_softmax
 
 CALIBRATION_QUERIES = 1000
 CALIBRATION_DEPTH = 1000
@@ -79,6 +79,7 @@ class Lexical(Stage[LexicalConfig]):
 
     Config = LexicalConfig
     version = 3
+    overfits = False
 
     @property
     def training_sets(self) -> list[str]:

@@ -73,6 +73,9 @@ class RetrieverConfig(NeuralConfig, RecallConfig):
 class RerankerConfig(NeuralConfig, RerankConfig):
     input: str
     """The stage whose ranking it changes."""
+    combine: Annotated[bool, Affects.OUTPUT] = True
+    """Add its scores to its input's, with [weights learnt out of fold](stages.md#combining-with-the-input). If false,
+    they replace them."""
 
 
 NeuralT = TypeVar("NeuralT", bound=NeuralConfig)
@@ -192,6 +195,14 @@ class RerankerStage(NeuralStage[RerankerConfig], RerankStage[RerankerConfig]):
     @property
     def inputs(self) -> list[str]:
         return list(dict.fromkeys([self.config.input, *self.config.stages_read(), *self.vector_inputs]))
+
+    @property
+    def weighs(self) -> list[str]:
+        return [self.config.input, self.name] if self.config.combine else []
+
+    @property
+    def learns_from_scores(self) -> list[str]:
+        return [*([self.config.input] if self.config.reads_prior else []), *self.config.stages_read()]
 
     def model(self, head: Reranker[Any], folder: Path | None = None) -> Rerank:
         return Rerank(head, self.config, self.config.input)

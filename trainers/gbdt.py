@@ -1,8 +1,9 @@
 """Fits LightGBM and CatBoost to correct a baseline, by a softmax over each query's rows or by L1 loss."""
 
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import PositiveFloat, PositiveInt
@@ -21,6 +22,10 @@ class Rows:
     target: Array  # for ranking, a distribution over each query's rows
     weight: Array
     query: Array | None  # set for ranking
+    group: Array
+
+    def select(self, keep: Array) -> Self:
+        return replace(self, **{name: values[keep] for name, values in vars(self).items() if values is not None})
 
 
 class Library(Settings):
@@ -119,6 +124,24 @@ class CatBoost(Library):
             raise _damaged(path) from None
 
 
+def fit_trees(libraries: Mapping[str, Library], rows: Rows, seed: int, folder: Path, label: str) -> Array:
+    """Save each library's model in `folder` under the `label`, and return each feature's weighted importance."""
+    importances = []
+    for name, library in libraries.items():
+        gains = library.fit(rows, seed, folder / f"{name}-{label}{library.suffix}")
+        importances.append(library.weight * gains / (gains.sum() or 1))
+    return np.asarray(np.sum(importances, 0))
+
+
+def load_trees(libraries: Mapping[str, Library], folder: Path, label: str) -> Callable[[Array], Any]:
+    """From features, the correction of all the libraries together."""
+    total = sum(each.weight for each in libraries.values())
+    models = [
+        (each.weight / total, each.load(folder / f"{name}-{label}{each.suffix}")) for name, each in libraries.items()
+    ]
+    return lambda features: sum(weight * model.predict(features) for weight, model in models)
+
+
 def _damaged(path: Path) -> UserError:
     return UserError(f"{path} is damaged. Copy the whole folder, or run the recipe again.")
 
@@ -131,18 +154,3 @@ def _softmax_objective(rows: Rows, segments: Segments) -> Any:
         return rows.weight * (probability - rows.target), rows.weight * probability * (1 - probability)
 
     return gradients
-
-
-def fit_linear_softmax(features: Array, target: Array, weight: Array, segments: Segments) -> Array:
-    """The weights, none negative, under which a softmax of the features best predicts the target."""
-    from scipy.optimize import minimize
-
-    weight = weight / weight[segments.starts].sum()
-
-    def loss(coefficients: Array) -> tuple[float, Array]:
-        probability = segments.softmax(features @ coefficients)
-        value = -(weight * target) @ np.log(probability.clip(1e-300))
-        return value, (weight * (probability - target)) @ features
-
-    count = features.shape[1]
-    return np.asarray(minimize(loss, np.full(count, 1 / count), jac=True, bounds=[(0, 1e3)] * count).x)

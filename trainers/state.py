@@ -12,27 +12,34 @@ from rankstack.core.files import replacing
 
 
 def trained_weights(model: nn.Module) -> dict[str, Tensor]:
-    from torch.distributed.checkpoint.state_dict import get_model_state_dict
-
-    state: Any = get_model_state_dict(model, options=_options(cpu_offload=True, ignore_frozen_params=True))
-    trained = {name for name, weight in model.named_parameters() if weight.requires_grad}
-    return {name: tensor.clone() for name, tensor in state.items() if name in trained}
+    weights: dict[str, Any] = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    if _is_sharded(model):
+        options = _options(cpu_offload=True, ignore_frozen_params=True)
+        whole = _distributed().get_model_state_dict(model, options=options)
+        weights = {name: tensor for name, tensor in whole.items() if name in weights}
+    return {name: weight.detach().to("cpu", copy=True) for name, weight in weights.items()}
 
 
 def optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
-
-    return get_optimizer_state_dict(model, optimizer, options=_options(cpu_offload=True))
+    """By the weight's name, so that another number of processes can resume from it."""
+    if _is_sharded(model):
+        whole = _distributed().get_optimizer_state_dict(model, optimizer, options=_options(cpu_offload=True))
+        return dict(whole.get("state", {}))
+    return {name: optimizer.state[weight] for name, weight in model.named_parameters() if weight in optimizer.state}
 
 
 def restore_optimizer(model: nn.Module, optimizer: Optimizer, state: dict[str, Any]) -> None:
-    from torch.distributed.checkpoint.state_dict import set_optimizer_state_dict
-
+    names = {weight: name for name, weight in model.named_parameters()}
+    groups = [group | {"params": [names[weight] for weight in group["params"]]} for group in optimizer.param_groups]
+    if not _is_sharded(model):
+        optimizer.load_state_dict({"state": state, "param_groups": groups})
+        return
     # torch makes the state to be filled only while no weight has a gradient.
-    gradients = {weight: weight.grad for weight in model.parameters()}
+    gradients = {weight: weight.grad for weight in names}
     optimizer.zero_grad(set_to_none=True)
     # Not strict, since a weight that has had no gradient has no state.
-    set_optimizer_state_dict(model, optimizer, state, options=_options(strict=False))
+    saved = {"state": state, "param_groups": groups}
+    _distributed().set_optimizer_state_dict(model, optimizer, saved, options=_options(strict=False))
     for weight, gradient in gradients.items():
         weight.grad = gradient
 
@@ -53,7 +60,16 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))  # every process reads it
 
 
-def _options(**options: Any) -> Any:
-    from torch.distributed.checkpoint.state_dict import StateDictOptions
+def _is_sharded(model: nn.Module) -> bool:
+    return any(hasattr(weight, "full_tensor") for weight in model.parameters())
 
-    return StateDictOptions(full_state_dict=True, **options)
+
+def _distributed() -> Any:
+    """It is slow to import, and only sharded weights need it."""
+    from torch.distributed.checkpoint import state_dict
+
+    return state_dict
+
+
+def _options(**options: Any) -> Any:
+    return _distributed().StateDictOptions(full_state_dict=True, **options)

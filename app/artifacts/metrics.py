@@ -20,6 +20,7 @@ def run_metrics(fitting: Fitting, validations: dict[str, Validation], submitted:
     graph, recipe = fitting.graph, fitting.graph.recipe
     parts = fitting.validated
     stages, applied = {}, {each for name in validations for each in graph.cascade(name)}
+    weighing = {name for name in validations if graph.rankers[name].weighs}
     for name in graph.order:
         # Looking at a model also counts its time, where only its cached scores were needed.
         folders = [model.folder() for model in fitting.fold_models(name) if fitting.cache.has(model.key)]
@@ -29,6 +30,7 @@ def run_metrics(fitting: Fitting, validations: dict[str, Validation], submitted:
             "kind": graph.stages[name].config.kind,
             **(validations[name].figures(recipe.unseen_share) if name in validations else {}),
             **({"reports": reports} if reports else {}),
+            **({"weights": fitting.combinations.final(name).weights} if name in weighing else {}),
             "cascade": graph.cascade(name),
             "trained_for_it": graph.upstream(name),
             "seconds": sum(use.seconds for use in uses),

@@ -10,6 +10,7 @@ FORMAT_1_DEFAULTS: dict[str, dict[str, Any]] = {  # by kind. Templates, `readout
     "lexical": {"tokenizer": "simple", "language": "english", "stem": False, "k1": 1.5, "b": 0.75},
     "two_tower": {"similarity": "cosine", "append_eos": True},
     "pairwise": {"prompt": "", "token_types": True},
+    "gbdt": {"shrink": False},
 }
 
 
@@ -19,6 +20,8 @@ def _from_format_1(manifest: Manifest) -> None:
     is_deep = recipe["task"]["name"] == "retrieval" and recipe["task"]["depth"] > 100
     for stage in recipe["stages"].values():
         stage |= FORMAT_1_DEFAULTS.get(stage["kind"], {})
+        if stage.keys() >= {"input", "gate", "train"}:  # a head that reranks
+            stage.setdefault("combine", False)
         if is_deep and "train_depth" in stage and "gate" not in stage:  # a search, which didn't follow task.depth
             stage["depth"] = stage.get("depth") or stage["train_depth"] or 100
 

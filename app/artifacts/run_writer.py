@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
+from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,15 @@ import pandas as pd
 import yaml
 
 from rankstack.artifacts.metrics import run_metrics
-from rankstack.artifacts.saved_run import CATALOGUE, EXACT_FOLDS, FOLDS, METRICS, with_own_code, writing_run
+from rankstack.artifacts.saved_run import (
+    CATALOGUE,
+    COMBINATION,
+    EXACT_FOLDS,
+    FOLDS,
+    METRICS,
+    with_own_code,
+    writing_run,
+)
 from rankstack.artifacts.submission import id_columns, write_submission
 from rankstack.core.data import SIDES
 from rankstack.core.files import copy_files, write_json
@@ -60,6 +69,8 @@ def record(
         for name, folders in models.items():
             for number, source in enumerate(folders):
                 shutil.copytree(source, staging / "models" / name / str(number))
+            if graph.applied[name].weighs:
+                write_json(staging / "models" / name / COMBINATION, asdict(fitting.combinations.final(name)))
         validated = fitting.validated
         for name, validation in validations.items():
             _write_table(validation.units.reset_index(drop=True), staging / "validation" / f"{name}.parquet")

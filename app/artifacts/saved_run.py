@@ -17,16 +17,18 @@ from rankstack.core.checksums import checksums, is_well_formed
 from rankstack.core.errors import UserError
 from rankstack.core.files import StrPath, check_writable, files_under, is_within, read_json, write_json
 from rankstack.core.settings import Affects
-from rankstack.pipeline.cascade import Fitted
+from rankstack.pipeline.cascade import Fitted, Models
+from rankstack.pipeline.datasets import Part
 from rankstack.recipes import loader, plugins
 from rankstack.recipes.graph import Graph
 from rankstack.recipes.schema import Recipe, error_context
+from rankstack.stages.common.combination import Combination
 
 MANIFEST = "run.json"
 CATALOGUE, METRICS = "catalogue.parquet", "metrics.json"
 FOLDS, EXACT_FOLDS = "folds.csv", "folds.parquet"
 FILES = ("config.yaml", METRICS, FOLDS, EXACT_FOLDS, CATALOGUE)
-CODE = "code"
+CODE, COMBINATION = "code", "combination.json"
 TRUST = "trust_remote_code"
 FOLDERS = (CODE, "generated", "item_text", "models", "scores", "validation")
 TRAVELLING = ("device", "precision", "batch_tokens", "quantize_to_fit", "fast_paths")  # the rest describe one machine
@@ -123,7 +125,7 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     raise UserError(f"{folder / MANIFEST} wasn't written by rankstack.")
 
 
-class SavedRun:
+class SavedRun(Models):
     """A run's folder, or a bundle's."""
 
     def __init__(self, folder: StrPath, manifest: dict[str, Any] | None = None, trusted: bool = False) -> None:
@@ -138,6 +140,7 @@ class SavedRun:
             if name.startswith(NEEDED_TO_PREDICT) and not (self.folder / name).is_file():
                 raise UserError(f"{folder} has lost {name}. Copy the whole folder, or run the recipe again.")
         self._verified: set[str] = set()
+        self._combinations: dict[str, Combination] = {}
 
     @property
     def is_bundle(self) -> bool:
@@ -148,7 +151,7 @@ class SavedRun:
         self.trusted |= overrides.get(TRUST) is True
         graph = Graph(self.recipe({key: value for key, value in overrides.items() if key != TRUST}))
         for name in graph.predictors:
-            self.models(name)
+            self.final_models(name)
             self.verify(f"models/{name}")
             if base := self.manifest.get("bundled", {}).get(name):
                 self.verify(base)
@@ -175,12 +178,16 @@ class SavedRun:
             raise UserError(f"{changed[0]} changes what the run learnt, so it needs `rankstack run`.")
         return recipe
 
-    def models(self, stage: str, _: object = None) -> list[Fitted]:
-        """The models that score any part."""
-        if stage not in self.manifest["models"]:
-            raise UserError(f"the run holds no model of '{stage}', only of: {', '.join(self.manifest['models'])}.")
-        names = [f"models/{stage}/{number}" for number in range(self.manifest["models"][stage])]
-        return [Fitted(name, (self.folder / name).absolute) for name in names]
+    def combiner(self, name: str, part: Part) -> Combination:
+        if name not in self._combinations:
+            self._combinations[name] = Combination(**read_json(self.folder / "models" / name / COMBINATION))
+        return self._combinations[name]
+
+    def final_models(self, name: str) -> list[Fitted]:
+        if name not in self.manifest["models"]:
+            raise UserError(f"the run holds no model of '{name}', only of: {', '.join(self.manifest['models'])}.")
+        places = [f"models/{name}/{number}" for number in range(self.manifest["models"][name])]
+        return [Fitted(place, (self.folder / place).absolute) for place in places]
 
     def verify(self, place: str) -> Path:
         """The path of one of its files or folders, once that is found to be as it was saved."""

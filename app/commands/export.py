@@ -106,7 +106,7 @@ def export(
     manifest: dict[str, Any] = {
         **{key: value for key, value in saved.manifest.items() if key in ("rankstack", "numbers")},
         "submitted": graph.predictors[-1],
-        "models": {name: len(saved.models(name)) for name in graph.predictors},
+        "models": {name: len(saved.final_models(name)) for name in graph.predictors},
     }
     with writing_run(folder, manifest) as staging:
         wheels.write(staging / wheels.FOLDER, weights.extras, plugins, config.cuda, download_wheels)
@@ -161,9 +161,9 @@ def _save_catalogue_work(bundle: SavedRun, sample: Part) -> None:
     for name in graph.predictors:
         if (stage := graph.rankers.get(name)) and stage.backbone and not stage.inputs:
             say(f"{name}: encoding the catalogue")
-            with Cache.temporary() as cache, Scoring(graph, cache, bundle.models) as scoring:
+            with Cache.temporary() as cache, Scoring(graph, cache, bundle) as scoring:
                 data = scoring.inputs(name, sample)(0).data
-            for fitted in bundle.models(name):
+            for fitted in bundle.final_models(name):
                 with error_context(f"stages.{name}"), graph.loaded(name, fitted.folder()) as model:
                     model.save_catalogue_work(data, fitted.folder())
 

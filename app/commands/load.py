@@ -28,7 +28,7 @@ class Ranker:
     def __init__(self, saved: SavedRun, overrides: loader.Values) -> None:
         self._graph = graph = saved.open(overrides)
         self._task, self._item_text = graph.recipe.plugin, saved.item_text()
-        self._cascade: ResidentCascade | None = ResidentCascade(graph, saved.models)
+        self._cascade: ResidentCascade | None = ResidentCascade(graph, saved)
         self._catalogue, self._numbers = saved.catalogue(), saved.manifest["numbers"]
         self._keyed: tuple[pd.DataFrame, pd.DataFrame] | None = None
 

@@ -80,9 +80,7 @@ def predict(
     budget, stage = config.time_budget, graph.predictors[-1]
     with (
         Cache.temporary() as cache,
-        DeadlineScoring(graph, cache, saved.models, started, budget)
-        if budget
-        else Scoring(graph, cache, saved.models) as scoring,
+        DeadlineScoring(graph, cache, saved, started, budget) if budget else Scoring(graph, cache, saved) as scoring,
     ):
 
         def write(name: str) -> pd.DataFrame:

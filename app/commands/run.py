@@ -97,9 +97,22 @@ def run_recipe(recipe: Recipe, folder: Path, source: Path) -> Run:
 
 
 def _choose(graph: Graph, validations: dict[str, Validation]) -> str:
-    """The stage to submit. A later stage that made the ranking worse is passed over."""
+    """The stage to submit: the best of those that a paired test over groups favours to the stages that they read."""
+    if named := graph.recipe.until or graph.recipe.submit:
+        return named
     choices = [name for name in graph.predictors if name in validations]
     priors = {name for name in choices if graph.rankers[name].overrules_validation}
-    with_prior = [name for name in choices if priors.intersection(graph.cascade(name))]
-    best = max(reversed(with_prior or choices), key=lambda name: validations[name].metric)
-    return graph.recipe.until or graph.recipe.submit or best
+    choices = [name for name in choices if priors.intersection(graph.cascade(name))] or choices
+
+    def best(names: list[str]) -> str:
+        return max(reversed(names), key=lambda name: validations[name].metric)
+
+    proven: list[str] = []
+    for name in choices:
+        earlier = [each for each in graph.cascade(name) if each in proven]
+        if not earlier or validations[name].gain_over(validations[best(earlier)]).is_significant:
+            proven.append(name)
+    chosen, highest = best(proven), best(choices)
+    if (gain := validations[highest].metric - validations[chosen].metric) > 0:
+        say(f"'{highest}' validated {gain:.4f} above '{chosen}', which could be chance. To submit it: submit={highest}")
+    return chosen

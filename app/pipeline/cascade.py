@@ -18,12 +18,14 @@ from rankstack.pipeline.datasets import Part
 from rankstack.recipes.graph import Graph
 from rankstack.recipes.schema import error_context
 from rankstack.stages.base import AppliedStage, Model, Output
+from rankstack.stages.common.combination import Rankings
 from rankstack.stages.mixing import mean_of_folds
 
 Outputs = Callable[[int], Any]
 """From a shard's number, a stage's output for it."""
 Work = Callable[[Container[int]], Iterator[tuple[int, Output]]]
 """From the numbers of the shards that are done already, the others with their outputs."""
+Combiner = Callable[[Rankings], Scores]
 
 
 @dataclass(frozen=True)
@@ -34,18 +36,35 @@ class Fitted:
     folder: Callable[[], Path]
 
 
-Models = Callable[[str, Part], list[Fitted]]
-"""From a stage's name, its models that score this part."""
+class Models(ABC):
+    """What has been learnt for a recipe's stages, or will be when it is asked for."""
+
+    @abstractmethod
+    def final_models(self, name: str) -> list[Fitted]:
+        """Those that score new queries."""
+
+    def models(self, name: str, part: Part) -> list[Fitted]:
+        """Those of the stage's models that score this part."""
+        return self.final_models(name)
+
+    @abstractmethod
+    def combiner(self, name: str, part: Part) -> Combiner | None:
+        """For a stage that weighs rankings. None leaves its own scores of this part as they are."""
+
+    def combiner_key(self, name: str, part: Part, with_hardware: bool) -> str | None:
+        return None
+
+    def as_input(self, name: str, part: Part) -> Part:
+        """The part as the stage's inputs score it."""
+        return part
 
 
 class Cascade(ABC):
     """`for_training` asks for scores as later stages train on them, whatever `depth` and `gate` say."""
 
-    def __init__(
-        self, graph: Graph, models: Models, as_input: Callable[[str, Part], Part] = lambda _, part: part
-    ) -> None:
-        """In training, `as_input` is the fold rule for how a stage's inputs score a part."""
-        self.graph, self.models, self.as_input = graph, models, as_input
+    def __init__(self, graph: Graph, learnt: Models) -> None:
+        self.graph, self.learnt = graph, learnt
+        self.models, self.as_input = learnt.models, learnt.as_input
 
     @abstractmethod
     def load(self, stage: AppliedStage[Any], fitted: Fitted) -> Model: ...
@@ -55,6 +74,25 @@ class Cascade(ABC):
         """The outputs of the stage's model of this number, or with None their mean. `work` runs only if need be."""
 
     def outputs(self, name: str, part: Part, for_training: bool = False) -> Outputs:
+        if self.graph.applied[name].weighs and (combine := self.learnt.combiner(name, part)):
+            read = self.rankings(name, part, for_training)
+            return lambda number: combine(read(number))
+        return self.own_outputs(name, part, for_training)
+
+    def rankings(self, name: str, part: Part, for_training: bool) -> Callable[[int], Rankings]:
+        """Reads what a stage that weighs rankings makes one of."""
+        own, names = self.own_outputs(name, part, for_training), self.graph.applied[name].weighs
+        inputs = {each: self.outputs(each, self.as_input(name, part), for_training) for each in names if each != name}
+
+        def read(number: int) -> Rankings:
+            scores = own(number)
+            weighed = {each: scores if each == name else inputs[each](number) for each in names}
+            return Rankings(part.shards[number], scores, weighed, corrects_input=name in names)
+
+        return read
+
+    def own_outputs(self, name: str, part: Part, for_training: bool) -> Outputs:
+        """The mean of the stage's models, before it is combined with any input."""
         stage = self.graph.applied[name].view(for_training)
         by_model = [
             self.keep(name, part, for_training, number, partial(self._work, stage, fitted, part, for_training))
@@ -112,16 +150,16 @@ class Cascade(ABC):
 class ResidentCascade(Cascade):
     """For queries as they come: every model stays loaded in this process, and outputs stay in memory."""
 
-    def __init__(self, graph: Graph, models: Callable[[str], list[Fitted]]) -> None:
-        saved = {name: models(name) for name in graph.predictors}
-        super().__init__(graph, lambda name, _: saved[name])
+    def __init__(self, graph: Graph, learnt: Models) -> None:
+        super().__init__(graph, learnt)
         self._loaded: dict[str, Model] = {}
         self._kept: dict[tuple[str, int | None], Outputs] = {}
-        for name, own in saved.items():
+        for name in graph.predictors:
             with error_context(f"stages.{name}"):
                 stage = graph.applied[name].view(for_training=False)
                 stage.check_online()
-                self._loaded |= {each.key: stage.load(each.folder(), graph.recipe.runtime) for each in own}
+                for each in learnt.final_models(name):
+                    self._loaded[each.key] = stage.load(each.folder(), graph.recipe.runtime)
 
     def rank(self, shard: RankingSet) -> Scores:
         try:

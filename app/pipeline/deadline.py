@@ -36,8 +36,8 @@ class DeadlineScoring(Scoring):
 
     isolates = True
 
-    def __init__(self, graph: Graph, cache: Cache, models: Models, started: float, budget: float) -> None:
-        super().__init__(graph, cache, models)
+    def __init__(self, graph: Graph, cache: Cache, learnt: Models, started: float, budget: float) -> None:
+        super().__init__(graph, cache, learnt)
         self.budget, self.end = budget, started + budget - _seconds(MARGIN, budget)
         self.submitted: str | None = None  # the stage whose ranking is in the file
         self.writing_seconds = 0.0

@@ -12,7 +12,8 @@ from rankstack.core.settings import Affects
 from rankstack.core.shard import Shard
 from rankstack.distributed.launcher import Launcher
 from rankstack.pipeline.cache import Builder, Cache
-from rankstack.pipeline.cascade import Fitted
+from rankstack.pipeline.cascade import Combiner, Fitted, Models
+from rankstack.pipeline.combinations import Combinations
 from rankstack.pipeline.datasets import Part, TrainingData
 from rankstack.pipeline.folds import Folds, LeftOut
 from rankstack.pipeline.score import Scoring
@@ -24,7 +25,7 @@ from rankstack.stages.base import TRAIN, Job
 TRAINING = "training"
 
 
-class Fitting:
+class Fitting(Models):
     """Nothing runs until a folder is asked for, so the keys alone can say what a run would do."""
 
     def __init__(
@@ -34,7 +35,8 @@ class Fitting:
         self.graph, self.data, self.cache, self.projections = graph, data, cache, projections
         self.folds = Folds(graph, data.sets_with_duplicates)
         self.launcher = Launcher(graph.recipe)
-        self.scoring = Scoring(graph, cache, self.models, self.folds.as_input)
+        self.scoring = Scoring(graph, cache, self)
+        self.combinations = Combinations(self.folds, data.folds, self.scoring)
         self._models: dict[tuple[str, LeftOut], Fitted] = {}
         self._fingerprints = {name: graph.stages[name].fingerprint() for name in graph.order}
 
@@ -43,14 +45,25 @@ class Fitting:
         return [self.data.folds[fold] for fold in self.folds.validated]
 
     def models(self, name: str, part: Part) -> list[Fitted]:
-        """Those of the stage's models that score this part."""
         return [self.model(name, self.folds.scorer(name, part))] if part.is_training else self.final_models(name)
+
+    def combiner(self, name: str, part: Part) -> Combiner | None:
+        return self.combinations.combiner(name, part)
+
+    def combiner_key(self, name: str, part: Part, with_hardware: bool) -> str | None:
+        return self.combinations.key(name, part, with_hardware)
+
+    def as_input(self, name: str, part: Part) -> Part:
+        return self.folds.as_input(name, part)
 
     def fold_models(self, name: str) -> list[Fitted]:
         return [self.model(name, left_out) for left_out in self.folds.models(name)]
 
     def final_models(self, name: str) -> list[Fitted]:
-        final, models = self.graph.stages[name].config.final, self.fold_models(name)
+        final, models = (
+            self.graph.stages[name].config.final,
+            [self.model(name, each) for each in self.folds.final(name)],
+        )
         if final == "refit":
             return [self.model(name, ())]
         if final == "mean_scores" or len(models) == 1:
@@ -138,7 +151,7 @@ class Fitting:
     def _row_keys(self, name: str, left_out: LeftOut) -> list[object]:
         def row_key(part: Part) -> object:
             reads = self.folds.training_reads(name, left_out, part).items()
-            scores = [self.scoring.keys(*read, for_training=True, with_hardware=False) for read in reads]
+            scores = [self.scoring.output_keys(*read, for_training=True, with_hardware=False) for read in reads]
             return part.key, self.graph.stages[name].learns_labels and part.label_key, scores
 
         return list(map(row_key, self._parts(name, left_out)))

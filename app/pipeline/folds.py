@@ -41,11 +41,15 @@ class Folds:
 
     def of(self, name: str) -> list[int]:
         """The folds that the stage has a model for."""
-        default = self.split.default_folds if self.trains_per_fold(name) else range(self.split.folds)
-        return sorted(set(self.graph.stages[name].config.folds or default))
+        is_read = name in self._read_by_heads and not self.graph.stages[name].config.folds
+        return list(range(self.split.folds)) if is_read else self._asked_for(name)
 
     def models(self, name: str) -> list[LeftOut]:
         return [(fold,) for fold in self.of(name)] if self.trains_per_fold(name) else [()]
+
+    def final(self, name: str) -> list[LeftOut]:
+        """The models that the final one is made of. Those that only give a later head its inputs are not among them."""
+        return [(fold,) for fold in self._asked_for(name)] if self.trains_per_fold(name) else [()]
 
     def out_of_fold(self, name: str) -> list[int]:
         """The folds that it has a model for, as has every stage whose output goes into its scores or its training.
@@ -79,6 +83,23 @@ class Folds:
         """A fusion's own folds, where each needs features that left it out. Under a hold-out, all have them."""
         folds = self.out_of_fold(name) if name in self.graph.fusions else []
         return folds if len(folds) > 1 else []
+
+    def combination_folds(self, name: str, part: Part | None) -> tuple[tuple[int, ...], int | None]:
+        """The folds whose out-of-fold scores teach the weights that combine this part's, or with None new queries';
+        and a fold that the models behind those scores leave out too, where that is cheap.
+
+        A fold that is the only one has to be cross-validated. With none, the stage's own scores are left as they are.
+        """
+        has_more = self.trains_per_fold(name) or name in self._read_by_heads
+        folds = tuple(self.out_of_fold(name) if has_more else self.validated)
+        if part is None or not part.is_training:
+            return folds, None
+        if part.fold not in folds or part.blind_to is not None:
+            return (), None
+        reader = part.also_blind_to
+        if others := tuple(fold for fold in folds if fold not in (part.fold, reader)):
+            return others, (part.fold if reader is None else reader) if self._is_cheap(name) else None
+        return (part.fold,), reader if self._is_cheap(name) else None
 
     def watched(self, name: str, left_out: LeftOut) -> int | None:
         """The fold on which a training may log its metric."""
@@ -117,6 +138,22 @@ class Folds:
         behind = [self.graph.stages[each] for each in self.graph.cascade(name) if self.trains_per_fold(each)]
         return part if any(stage.memorises_labels for stage in behind) else replace(part, also_blind_to=None)
 
+    def _asked_for(self, name: str) -> list[int]:
+        default = self.split.default_folds if self.trains_per_fold(name) else range(self.split.folds)
+        return sorted(set(self.graph.stages[name].config.folds or default))
+
+    @cached_property
+    def _read_by_heads(self) -> set[str]:
+        """Stages whose scores a head learns from. On their own training rows they would look better than they are."""
+        graph = self.graph
+        readers = [stage for stage in graph.rankers.values() if TRAIN in stage.training_sets]
+        read = {each for stage in readers for other in stage.learns_from_scores for each in graph.cascade(other)}
+        # Vectors have to come from one model, and so all that is made from them does.
+        single = {
+            each for stage in graph.rankers.values() for each in stage.vector_inputs if self.trains_per_fold(each)
+        }
+        return {each for each in read if graph.stages[each].overfits and single.isdisjoint(graph.cascade(each))}
+
     @cached_property
     def _per_fold(self) -> set[str]:
         graph, found = self.graph, set[str]()
@@ -151,7 +188,7 @@ class Folds:
                 raise UserError(
                     f"'{other}' needs one model for all rows. Freeze it, or hold out one fold and don't refit."
                 )
-        if len(self.models(name)) > 1 and ranker.config.final == "mean_adapters" and not ranker.can_average:
+        if len(self.final(name)) > 1 and ranker.config.final == "mean_adapters" and not ranker.can_average:
             raise UserError("this kind of stage has no weights to average. Use final=mean_scores or refit.")
-        if len(self.models(name)) > 1 and ranker.config.final == "mean_scores" and ranker.keeps_vectors:
+        if len(self.final(name)) > 1 and ranker.config.final == "mean_scores" and ranker.keeps_vectors:
             raise UserError("keep_vectors needs one final model. Use final=mean_adapters or refit.")

@@ -1,7 +1,6 @@
 """A cascade that holds one model at a time, and keeps every output in the cache."""
 
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -22,8 +21,8 @@ class Scoring(Cascade):
     isolates: ClassVar[bool] = False
     """Whether even a single replica of a backbone gets a process of its own."""
 
-    def __init__(self, graph: Graph, cache: Cache, models: Models, *as_input: Callable[[str, Part], Part]) -> None:
-        super().__init__(graph, models, *as_input)
+    def __init__(self, graph: Graph, cache: Cache, learnt: Models) -> None:
+        super().__init__(graph, learnt)
         self.cache, self.runtime = cache, graph.recipe.runtime
         self.replicas = Replicas(graph.recipe)
         self._keys: dict[tuple[object, ...], list[str]] = {}
@@ -44,13 +43,18 @@ class Scoring(Cascade):
             common = (
                 stage.config.affecting(Affects.SCORING),
                 part.key,
-                [self.keys(each, as_input, for_training, with_hardware) for each in self.graph.reads(name)],
+                [self.output_keys(each, as_input, for_training, with_hardware) for each in self.graph.reads(name)],
                 with_hardware and self._hardware(stage),
                 part.is_training,
                 not part.is_training and stage.test_fingerprint(),
             )
             self._keys[known] = [digest(model.key, common) for model in self.models(name, part)]
         return self._keys[known]
+
+    def output_keys(self, name: str, part: Part, for_training: bool, with_hardware: bool = True) -> list[str]:
+        """What a stage that reads these scores depends on: the models' outputs, and how they are combined."""
+        combiner = self.graph.applied[name].weighs and self.learnt.combiner_key(name, part, with_hardware)
+        return [*self.keys(name, part, for_training, with_hardware), *([combiner] if combiner else [])]
 
     def has(self, name: str, part: Part) -> bool:
         return all(key in self.cache.uses for key in self.keys(name, part, for_training=False))

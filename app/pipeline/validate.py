@@ -1,7 +1,7 @@
 """Measures a stage on the validation folds."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -9,6 +9,7 @@ import pandas as pd
 from rankstack.core.data import RankingSet
 from rankstack.core.metrics import label_ranks, pooled
 from rankstack.core.scores import Scores
+from rankstack.core.significance import Gain
 from rankstack.core.task import Task
 from rankstack.core.templates import Template, plain_text
 from rankstack.pipeline.fit import Fitting
@@ -31,6 +32,10 @@ class Validation:
     @property
     def metric(self) -> float:
         return pooled(self.units)
+
+    def gain_over(self, other: Self) -> Gain:
+        differences = self.units["value"].to_numpy() - other.units["value"].to_numpy()
+        return Gain.of(differences, self.units["weight"].to_numpy(float), self.units["group"].to_numpy())
 
     def recall(self, depth: int | None) -> float:
         """The share of a query's labels that are ranked this high, or at all, averaged over the queries."""

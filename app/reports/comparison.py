@@ -14,7 +14,8 @@ import pandas as pd
 from rankstack.artifacts.saved_run import SavedRun
 from rankstack.core.errors import UserError
 from rankstack.core.metrics import pooled
-from rankstack.reports.statistics import FEWEST_GROUPS, effective_groups, interval
+from rankstack.core.significance import FEWEST_GROUPS, effective_groups
+from rankstack.reports.statistics import interval
 
 TOO_FEW_GROUPS = "too few groups"
 

@@ -4,16 +4,10 @@ import numpy as np
 import pandas as pd
 
 from rankstack.core.arrays import Array
+from rankstack.core.significance import effective_groups
 
 DRAWS = 2000
 CONFIDENCE = 0.95
-FEWEST_GROUPS = 5  # with fewer, the error is a guess, and Student's t can reach past the metric's own range
-
-
-def effective_groups(weights: Array, groups: Array) -> float:
-    """How many groups of equal weight these are worth, by Kish's formula."""
-    totals = pd.Series(weights).groupby(groups).sum()
-    return float(totals.sum() ** 2 / np.square(totals).sum())
 
 
 def interval(differences: Array, weights: Array, groups: Array, comparisons: int = 1) -> tuple[float, float]:

@@ -9,10 +9,11 @@ import pandas as pd
 
 from rankstack.core.errors import UserError
 from rankstack.core.files import check_writable, replacing
+from rankstack.core.significance import FEWEST_GROUPS
 from rankstack.core.spreadsheets import write_csv
 from rankstack.core.units import human_duration, human_size
 from rankstack.reports.comparison import System
-from rankstack.reports.statistics import CONFIDENCE, FEWEST_GROUPS
+from rankstack.reports.statistics import CONFIDENCE
 
 # How rankstack's own files of each kind open. No other file is overwritten.
 OPENINGS = {

@@ -35,6 +35,7 @@ stages:
 
   rerank:
     kind: pairwise
+    combine: false # published: its scores replace the earlier ones
     input: recall
     backbone: { model: "${vars.reranker}", dropout: null }
     query: "{item_count} code cells, {query_count} notes"
@@ -46,6 +47,7 @@ stages:
 
   context:
     kind: context
+    combine: false # published: its scores replace the earlier ones
     input: recall
     backbone: { model: "${vars.reranker}", dropout: null, max_tokens: 1100 } # published: about 1,100
     query: "{markdown:128}"
@@ -60,6 +62,7 @@ stages:
 
   fusion:
     kind: gbdt
+    shrink: false
     inputs: [context, rerank, recall]
     target: position # published, with L1 loss
     lightgbm: { weight: 0.7, rate: 0.03, leaves: 12, rounds: 2000 } # published, but for the rounds

@@ -60,6 +60,7 @@ stages:
 
   rerank_rewrites: &rerank
     kind: pairwise
+    combine: false # published: its scores replace the earlier ones
     input: recall_rewrites
     backbone: *qwen32 # published
     query: ${vars.query}

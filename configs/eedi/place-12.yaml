@@ -76,6 +76,7 @@ stages:
 
   list14: &listwise
     kind: listwise
+    combine: false # published: its scores replace the earlier ones
     input: joined
     backbone: *qwen14 # published
     query: ${vars.query}

@@ -53,6 +53,7 @@ stages:
 
   rerank_a: &rerank
     kind: listwise
+    combine: false # published: its scores replace the earlier ones
     input: recall32_a
     backbone: *qwen32 # published
     query: ${vars.query}

@@ -1,11 +1,11 @@
 # rankstack run retrieval/cpu data=DIR output=RUN
 #
-# BM25, a tuned MiniLM and a pretrained cross-encoder, fused. For some thousands of items on two cores; on a GPU, add
-# profile=gpu and name larger models in vars.
+# For some thousands of items and some hundreds of labelled queries, on two cores. No model is tuned, so every labelled
+# query can teach the fusion. With many thousands of labels or a GPU, set train={} on recall and rerank.
 task: retrieval
 profile: cpu
 runtime: { precision: auto } # bf16 where the processor has it, which is over twice as fast
-split: { folds: 3 }
+split: { folds: 5 }
 
 vars:
   encoder: sentence-transformers/all-MiniLM-L6-v2
@@ -16,25 +16,47 @@ stages:
     kind: lexical
     method: bm25
 
-  recall:
+  characters: # matches the parts of rare words
+    kind: lexical
+
+  frozen: # its vectors find the labelled queries that are nearest to a new one
     kind: two_tower
     backbone: { model: "${vars.encoder}" }
-    train: { rate: 3e-5, evals: 1 }
-    final: mean_adapters # one pass over the items in place of three
+    train: null
+    keep_vectors: true
+
+  neighbours:
+    kind: neighbours
+    input: frozen
+    nearest: 4.0
+    hub: 0.0
+
+  recall:
+    kind: two_tower
+    backbone: { model: intfloat/e5-small-v2 }
+    query: "query: {text:64}"
+    item: "passage: {title:32} {text:320}"
+    train: null
+    final: mean_adapters
 
   shortlist:
     kind: blend
-    method: reciprocal_rank
     inputs: [recall, lexical]
+    weights: auto
 
-  rerank: # pretrained on web search. With thousands of labels, set train={} to tune it
+  rerank: # it knows web search already
     kind: pairwise
     input: shortlist
     backbone: { model: "${vars.cross_encoder}" }
-    train_depth: 20
+    train_depth: 8
     train: null
+
+  candidates: # after the cross-encoder, which would otherwise score each fold again for every other one
+    kind: blend
+    inputs: [rerank, neighbours]
+    weights: auto
 
   fusion:
     kind: gbdt
-    inputs: [rerank, recall, lexical]
-    lightgbm: { rounds: 100 }
+    inputs: [candidates, rerank, recall, neighbours, frozen, lexical, characters]
+    lightgbm: { rounds: 150, leaves: 6 }

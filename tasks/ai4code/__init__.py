@@ -1,5 +1,6 @@
 """Google AI4Code: put a notebook's markdown cells back among its code cells."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -14,7 +15,7 @@ from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects, Settings
 from rankstack.core.task import Task
 from rankstack.tasks.ai4code import competition, frames, jupyter
-from rankstack.tasks.ai4code.notebook import END, to_ranking_set
+from rankstack.tasks.ai4code.notebook import END, Notebook, to_ranking_set
 from rankstack.tasks.finding import TEST, entries, refuse_lookalikes
 
 
@@ -23,6 +24,8 @@ class AI4CodeConfig(Settings):
     """How a markdown cell's probabilities over the gaps become its position."""
     end_text: str = "end of notebook"
     """The made-up code cell that stands for the gap after the last real one."""
+    words_only: bool = False
+    """Drop links and HTML tags from markdown, and punctuation from code, so that a small token budget holds more."""
 
 
 class AI4Code(Task[AI4CodeConfig]):
@@ -41,9 +44,9 @@ class AI4Code(Task[AI4CodeConfig]):
 
     def read_train(self, path: Path) -> RankingSet:
         if competition.is_layout_of(path):
-            return to_ranking_set(competition.read_train(path), self.config.end_text)
+            return self._to_set(competition.read_train(path))
         notebooks = jupyter.read(path / "train" if self.has_test(path) else path)
-        return to_ranking_set(jupyter.grouped(notebooks), self.config.end_text)
+        return self._to_set(jupyter.grouped(notebooks))
 
     def has_test(self, path: Path) -> bool:
         if competition.is_layout_of(path) or ((path / "train").is_dir() and (path / "test").is_dir()):
@@ -54,9 +57,9 @@ class AI4Code(Task[AI4CodeConfig]):
 
     def read_test(self, path: Path) -> RankingSet:
         if competition.is_layout_of(path):
-            return to_ranking_set(competition.read_test(path), self.config.end_text)
+            return self._to_set(competition.read_test(path))
         notebooks = jupyter.read(path / "test" if self.has_test(path) else path)
-        return to_ranking_set((replace(each, order=None) for each in notebooks), self.config.end_text)
+        return self._to_set(replace(each, order=None) for each in notebooks)
 
     def measure(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
         """The competition pools inversions, which is a mean of notebooks' taus weighted by n(n-1)."""
@@ -91,7 +94,7 @@ class AI4Code(Task[AI4CodeConfig]):
 
     def from_tables(self, queries: pd.DataFrame, items: pd.DataFrame) -> RankingSet:
         """`markdown` cells, and `code` cells in their order. A `pool` column tells several notebooks apart."""
-        return frames.to_set(queries, items, self.config.end_text)
+        return frames.to_set(queries, items, self._to_set)
 
     def check_output(self, source: Path, name: str) -> None:
         if name.endswith(jupyter.SUFFIX) and not source.is_file():
@@ -102,6 +105,9 @@ class AI4Code(Task[AI4CodeConfig]):
             jupyter.write_reordered(source, list(map(int, submission["cell_order"].item().split())), path)
         else:
             super().write(submission, source, path, name)
+
+    def _to_set(self, notebooks: Iterable[Notebook]) -> RankingSet:
+        return to_ranking_set(notebooks, self.config.end_text, self.config.words_only)
 
 
 def _code_positions(gaps: slice) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Notebooks from cells that a user passes in Python."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import pandas as pd
@@ -7,10 +8,10 @@ import pandas as pd
 from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
 from rankstack.core.tables import as_ids, as_text
-from rankstack.tasks.ai4code.notebook import END, Notebook, to_ranking_set
+from rankstack.tasks.ai4code.notebook import END, Notebook
 
 
-def to_set(queries: pd.DataFrame, items: pd.DataFrame, end_text: str) -> RankingSet:
+def to_set(queries: pd.DataFrame, items: pd.DataFrame, convert: Callable[[list[Notebook]], RankingSet]) -> RankingSet:
     """The cells keep the user's ids, and the last gap's is empty."""
     if "markdown" not in queries or "code" not in items or ("pool" in queries) != ("pool" in items):
         raise UserError("give the queries a markdown column and the items a code column, and both or neither a pool.")
@@ -19,7 +20,7 @@ def to_set(queries: pd.DataFrame, items: pd.DataFrame, end_text: str) -> Ranking
     notebooks = [
         Notebook(name, code_by_pool.get(name, {}), cells["text"].to_dict()) for name, cells in markdown.groupby("pool")
     ]
-    data = to_ranking_set(notebooks, end_text)
+    data = convert(notebooks)
     return replace(
         data,
         queries=data.queries.assign(id=data.queries["cell"], row=markdown.index.get_indexer(data.queries["cell"])),

@@ -21,6 +21,8 @@ KEPT_CHARACTERS = 4_000  # of each end of a cell; models read far less
 
 EMBEDDED_DATA = re.compile(r"base64,[A-Za-z0-9+/=]{100,}")
 HEADING = re.compile(r"\s*(?:(#{1,6})|<h([1-6]))", re.IGNORECASE)
+LINKS_AND_TAGS = re.compile(r"https?://\S+|</?[a-zA-Z][^<>]*>")
+PUNCTUATION = re.compile(r"[^\w#\s]+|_")
 NUMBERING = re.compile(r"[\s#*_]*(?:[A-Za-z]+ )?(\d{1,2})(?!\d)(?:\.(\d{1,2}))?")
 
 
@@ -38,11 +40,11 @@ def check_size(path: Path, cells: int) -> None:
         raise UserError(f"{path}: {cells:,} cells, where the limit is {MAX_CELLS:,}.")
 
 
-def to_ranking_set(notebooks: Iterable[Notebook], end_text: str) -> RankingSet:
+def to_ranking_set(notebooks: Iterable[Notebook], end_text: str, words_only: bool = False) -> RankingSet:
     tables: list[list[pd.DataFrame]] = [[], [], []]
     remaining = iter(notebooks)
     while batch := list(islice(remaining, 2_000)):  # rows as Python objects take several times a table's memory
-        rows = (_queries(batch), _gaps(batch, end_text), _labels(batch))
+        rows = (_queries(batch, words_only), _gaps(batch, end_text, words_only), _labels(batch))
         for frames, (columns, records) in zip(tables, zip(COLUMNS, rows, strict=True), strict=True):
             frames.append(pd.DataFrame(list(records), columns=list(columns)).astype(columns))
     queries, items, labels = (pd.concat(frames, ignore_index=True) for frames in tables)
@@ -57,7 +59,7 @@ COLUMNS: tuple[dict[str, Any], ...] = (
 )
 
 
-def _queries(notebooks: list[Notebook]) -> Iterator[tuple[object, ...]]:
+def _queries(notebooks: list[Notebook], words_only: bool) -> Iterator[tuple[object, ...]]:
     for notebook in notebooks:
         # A misplaced cell makes inversions in proportion to its notebook's length.
         weight = len(notebook.code) + len(notebook.markdown)
@@ -67,14 +69,16 @@ def _queries(notebooks: list[Notebook]) -> Iterator[tuple[object, ...]]:
             level = (len(heading[1]) if heading[1] else int(heading[2])) if heading else 0
             section = int(number[1]) + int(number[2] or 0) / 100 if number else -1
             identity = (f"{notebook.name}/{cell}", notebook.name, notebook.group or notebook.name)
-            yield *identity, weight, cell, text, len(text), level, section, text.endswith(":")
+            shown = LINKS_AND_TAGS.sub(" ", text) if words_only else text
+            yield *identity, weight, cell, shown, len(text), level, section, text.endswith(":")
 
 
-def _gaps(notebooks: list[Notebook], end_text: str) -> Iterator[tuple[object, ...]]:
+def _gaps(notebooks: list[Notebook], end_text: str, words_only: bool) -> Iterator[tuple[object, ...]]:
     for notebook in notebooks:
         for cell, source in (*notebook.code.items(), (END, end_text)):
             text = _readable(source)
-            yield f"{notebook.name}/{cell}", notebook.name, cell, text, len(text), text.count("import ")
+            shown = " ".join(PUNCTUATION.sub(" ", text).split()) if words_only else text
+            yield f"{notebook.name}/{cell}", notebook.name, cell, shown, len(text), text.count("import ")
 
 
 def _labels(notebooks: list[Notebook]) -> Iterator[tuple[object, ...]]:

@@ -23,6 +23,14 @@ def test_a_field_keeps_its_first_or_last_tokens(tiny):
     assert (words.decode(head), words.decode(tail)) == (" ".join(NAMES[:3]), " ".join(NAMES[-3:]))
 
 
+@pytest.mark.parametrize("repeats", [1, 300])
+def test_a_field_keeps_both_ends_also_when_the_limit_cuts_it_further(tiny, repeats):
+    words, text = tokenizer(tiny["bert"], max_tokens=6), " ".join(NAMES * repeats)
+    both, whole = words.bare([[Piece(text, 5, tail=2)], [Piece(" ".join(NAMES[:4]), 5, tail=2)]])
+    assert (words.decode(both).split(), words.decode(whole).split()) == ([*NAMES[:3], *NAMES[-2:]], [*NAMES[:4]])
+    assert words.decode(words.encode([[Piece(text, 40, tail=10)]])[0].ids).split() == [*NAMES[:3], NAMES[-1]]
+
+
 def test_an_overlong_prompt_loses_its_longest_field_and_never_its_end(tiny):
     words = tokenizer(tiny["qwen2"], max_tokens=40)
     (tokens,) = words.chat([[Piece("baba", UNLIMITED), Piece(" dada" * 500, UNLIMITED), Piece(" Yes or No")]])

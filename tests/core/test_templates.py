@@ -18,6 +18,12 @@ def test_budgets_cut_fields_from_either_end_and_never_the_wording():
     assert plain_text(drafts[0]) == "a b|c d|a b  c d end"
 
 
+def test_a_budget_for_both_ends_drops_the_middle_and_repeats_nothing():
+    drafts = Template("{text:2+1}|{text:3+2}", "query").drafts(catalogue_set(["a b c d e"], ["x"]), [0])
+    assert plain_text(drafts[0]) == "a b e|a b c d e"
+    assert without_budgets("{text:2+1}") == "{text}"
+
+
 def test_neighbours_stop_at_the_edges_of_their_pool():
     items = pd.DataFrame({"id": list("abcde"), "pool": [1, 1, 1, 2, 2], "code": list("ABCDE")})
     data = RankingSet.build(pd.DataFrame({"id": ["q"], "pool": [1]}), items, ordered=True)

@@ -37,3 +37,10 @@ def test_a_newer_format_is_refused(run):
     for opening in (rankstack.predict, rankstack.load, rankstack.compare):
         with pytest.raises(UserError, match="Upgrade rankstack"):
             opening(run)
+
+
+def test_every_format_has_a_run_of_each_task():
+    expected = {
+        f"{number}-{task}.tar.xz" for number in range(1, FORMAT + 1) for task in ("ai4code", "eedi", "retrieval")
+    }
+    assert {path.name for path in HERE.glob("*.tar.xz")} == expected

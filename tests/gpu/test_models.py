@@ -100,6 +100,7 @@ def timed(work):
         ("listwise", "qwen2"),
         ("context", "bert"),
         ("grid", None),
+        ("joint", "bert"),
     ],
 )
 def test_a_head_trains_and_scores_in_half_precision_as_in_float32(backbones, shard, tmp_path, kind, model, precision):

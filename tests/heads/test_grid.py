@@ -2,7 +2,7 @@ import numpy as np
 import torch
 
 from rankstack.heads.grid import _decode
-from rankstack.heads.grid_network import GridNetwork, Inputs, Sizes
+from rankstack.heads.grid_network import GridNetwork, Inputs, Sizes, TransformerGridNetwork
 
 
 def network_and_inputs(ordered):
@@ -42,3 +42,16 @@ def test_queries_in_one_gap_follow_the_order_head():
     columns, inside = _decode(probability, probability.cumsum(1), (lateness[:, None] < lateness) + np.eye(4) / 2)
     assert columns.tolist() == [1, 1, 1, 2]
     np.testing.assert_allclose(inside, [5 / 6, 1 / 6, 3 / 6, 1 / 2])
+
+
+def test_a_transformer_shows_each_query_the_others_vectors_and_keeps_them_a_set():
+    _, inputs = network_and_inputs(ordered=True)
+    inputs = inputs._replace(prior=inputs.prior.log_softmax(1))
+    network = TransformerGridNetwork(Sizes.of(inputs, True), 8, 2, 0.0, 16, 2).eval()
+    order, expected = torch.randperm(5), network(inputs)
+    shuffled = Inputs(*(each[order] if len(each) == 5 else each for each in inputs))
+    found = network(shuffled._replace(query_pairs=shuffled.query_pairs[:, order]))
+    torch.testing.assert_close(found.pointer, expected.pointer[order])
+    torch.testing.assert_close(found.position, expected.position[order])
+    inputs.query_vectors[0] = torch.randn(6)
+    assert not torch.allclose(network(inputs).position[1], expected.position[1])

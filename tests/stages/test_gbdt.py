@@ -32,7 +32,7 @@ def test_each_library_finds_the_input_that_knows(run, tmp_path, task, target, le
 
 def test_the_mix_is_the_weighted_mean_of_the_libraries(run):
     def scores(*overrides):
-        folder = run(fusing(), *overrides).folder / "scores" / "fusion" / "test"
+        folder = run(fusing(), "stages.fusion.shrink=false", *overrides).folder / "scores" / "fusion" / "test"
         return pd.read_parquet(folder).set_index(["query_id", "item_id"])["score"].sort_index()
 
     light, cat = scores("stages.fusion.catboost=null"), scores("stages.fusion.lightgbm=null")

@@ -23,6 +23,7 @@ FAST = {"rate": 3e-3, "head_rate": 3e-3, "evals": 0, "batch_size": 16}
         ("context", "bert", 20, {"input": "blind", "pointer_weight": 1}),
         ("grid", None, 5, {"input": "blind", "features": ["words"]}),
         ("grid", None, 5, {"input": "blind", "hints": ["words"]}),
+        ("joint", "bert", 10, {"input": "blind", "transformer_width": 16, "width": 16, "layers": 1}),
         ("gbdt", None, None, {"inputs": ["blind", "words"]}),
     ],
 )

@@ -28,13 +28,13 @@ class Measured:
 
 def measure(saved: SavedRun, graph: Graph, sample: Part, with_prompts: bool = False) -> Measured:
     prompts = {}
-    with Cache.temporary() as cache, Scoring(graph, cache, saved.models) as scoring:
+    with Cache.temporary() as cache, Scoring(graph, cache, saved) as scoring:
         rankers = [name for name in graph.predictors if name in graph.rankers]
         scores = {name: scoring.outputs(name, sample)(0) for name in rankers}
         scoring.release()
         for name in graph.predictors:
             if with_prompts and graph.stages[name].backbone:
-                with graph.loaded(name, saved.models(name)[0].folder()) as model:
+                with graph.loaded(name, saved.final_models(name)[0].folder()) as model:
                     prompts[name] = model.prompts(scoring.inputs(name, sample)(0))
     return Measured(scores, prompts)
 

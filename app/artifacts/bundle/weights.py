@@ -24,7 +24,7 @@ class Weights:
         self, graph: Graph, saved: SavedRun, merge: bool, quantize: Method | None, attach: Mapping[str, str]
     ) -> None:
         self.graph, self.saved, self.quantize = graph, saved, quantize
-        found = {name: graph.stages[name].checkpoint(saved.models(name)[0].folder()) for name in graph.predictors}
+        found = {name: graph.stages[name].checkpoint(saved.final_models(name)[0].folder()) for name in graph.predictors}
         self.checkpoints = {name: each for name, each in found.items() if each}
         causal = {name: each for name, each in self.checkpoints.items() if each.is_causal}
         self.merged = {name for name, each in causal.items() if merge and each.adapter}
@@ -61,7 +61,7 @@ class Weights:
             if name in self.attached:
                 continue
             if name not in self.bases:
-                folders = [self._own_weights(name, bundle / fitted.key) for fitted in self.saved.models(name)]
+                folders = [self._own_weights(name, bundle / fitted.key) for fitted in self.saved.final_models(name)]
             else:
                 if (base := (config.model, config.revision)) not in copies:
                     copies[base] = _copied(config, bundle / BASE / f"{len(copies)}-{Path(config.model).name}")

@@ -8,11 +8,12 @@ import yaml
 
 import rankstack
 from rankstack import UserError
+from rankstack.core.significance import effective_groups
 from rankstack.recipes import loader
 from rankstack.recipes.graph import Graph
 from rankstack.recipes.schema import Recipe
 from rankstack.recipes.study import Study
-from rankstack.reports.statistics import effective_groups, interval
+from rankstack.reports.statistics import interval
 from tests.support.commands import cli
 from tests.support.planted import write_eedi
 

@@ -75,6 +75,9 @@ def test_a_bundle_and_its_notebook_need_nothing_else(run, cascade, planted, tmp_
 def test_in_the_notebook_a_later_stages_crash_is_loud_and_loses_nothing(run, planted, tmp_path):
     bundle = export(run(WORDS | {"fusion": {"kind": "gbdt", "inputs": ["words"]}}, "submit=fusion")).folder.absolute()
     (bundle / "models" / "fusion" / "0" / "gbdt.json").write_text("{}")
+    manifest = json.loads((bundle / "run.json").read_text())
+    del manifest["checksums"]  # which would name the damage before any stage ran
+    (bundle / "run.json").write_text(json.dumps(manifest))
     assert "A STAGE FAILED" in execute(bundle, BUNDLE=bundle, DATA=planted["eedi"], OUTPUT=tmp_path)
     assert len(pd.read_csv(tmp_path / "submission.csv")) == 18
 

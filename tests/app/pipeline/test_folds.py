@@ -117,7 +117,7 @@ def test_a_folds_labels_do_not_reach_its_student_through_a_teacher(run, cascade,
 
 
 def test_no_path_leads_a_folds_labels_to_a_stage_that_trains_on_an_external_set(run, tiny, sets, tmp_path):
-    reranker = {"kind": "pairwise", "input": "real", "train_depth": 30}
+    reranker = {"kind": "pairwise", "input": "real", "train_depth": 30, "combine": False}
     stages = {
         "real": tower(tiny, "train"),
         "taught": tower(tiny, "more", teacher={"stage": "real"}, negatives={"count": 5}),
@@ -163,7 +163,9 @@ def test_a_folds_labels_reach_no_reader_of_a_stage_that_is_cheap_to_fit(run, tin
         "mixed": {"kind": "blend", "inputs": ["near", "words"]},
         "fusion": TREES | {"inputs": ["near", "prior", "words"]},
         "fusion_of_a_mix": TREES | {"inputs": ["mixed"]},
-        "grid": {"kind": "grid", "input": "near", "train": {"epochs": 1, "evals": 0}},
+        "grid": {"kind": "grid", "input": "near", "train": {"epochs": 1, "evals": 0}, "combine": False},
+        "learnt_mix": {"kind": "blend", "inputs": ["near", "words"], "weights": "auto"},
+        "fusion_of_a_learnt_mix": TREES | {"inputs": ["learnt_mix"]},
     }
     data = write_eedi(tmp_path / "data", 24)
     assert_blind_to_fold(run, stages, data, fold=1, checked=list(stages)[1:], split={"folds": folds})
@@ -174,7 +176,7 @@ def test_a_gbdt_does_not_have_a_backbone_score_a_fold_twice_for_a_temperature(ru
     monkeypatch.setattr(Rerank, "__call__", lambda self, shard: scored.append(shard.fold) or real(self, shard))
     stages = {"lexical": cascade["lexical"], "rerank": cascade["rerank"] | {"input": "lexical"}}
     run(stages | {"fusion": TREES | {"inputs": ["rerank", "lexical"]}}, split={"folds": 3})
-    assert [fold for fold in scored if fold is not None] == [0, 1, 2]
+    assert sorted(fold for fold in scored if fold is not None) == [0, 1, 2]
 
 
 def test_random_labels_score_at_chance_through_neighbours_a_teacher_and_a_gbdt(run, tiny, sets, tmp_path):

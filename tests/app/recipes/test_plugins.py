@@ -17,7 +17,8 @@ def test_each_bundled_task_conforms(name):
     check_task(name)
 
 
-def test_a_bundled_head_conforms(planted):
+def test_a_bundled_head_conforms(planted, tiny):
+    check_head("joint", "eedi", planted["eedi"], input="recall", backbone={"model": tiny["bert"]})
     check_head("grid", "ai4code", planted["ai4code"], input="recall")
 
 
