@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import ClassVar
 
@@ -29,6 +30,8 @@ class JointConfig(TextHeadConfig, GridConfig):
     transformer_layers: PositiveInt = 2
     """Of the transformer over the vectors of all the siblings and their items."""
     vector_dropout: float = Field(0.2, ge=0, lt=1)
+    token_dropout: float = Field(0.0, ge=0, lt=1)
+    """The share of each text's tokens to drop in training. Epochs get shorter, and texts harder to memorise."""
     similarity_weight: NonNegativeFloat = 0.5
     """Of the stage's `loss` on the encoder's cosines alone, which trains it as a retriever too."""
 
@@ -59,10 +62,12 @@ class Joint(Grid):
         matrices = list(map(ScoreMatrix.of, process.share(sibling_groups(data, batch.slates))))
         if not matrices:
             return []
-        inputs, texts = [self._inputs(batch.shard, each) for each in matrices], self._texts(data, matrices)
+        inputs, (sequences, rows) = [self._inputs(batch.shard, each) for each in matrices], self._texts(data, matrices)
+        if self.config.token_dropout:
+            sequences = [_thinned(tokens, self.config.token_dropout, batch.rng) for tokens in sequences]
 
         def loss() -> Tensor:
-            terms = map(partial(self._loss, data), matrices, self._with_vectors(inputs, *texts))
+            terms = map(partial(self._loss, data), matrices, self._with_vectors(inputs, sequences, rows))
             return process.mean(torch.stack(list(terms)).sum(), len(batch.slates))
 
         return [loss]
@@ -109,6 +114,13 @@ class Joint(Grid):
             )
             for each, queries, items in zip(inputs, vectors[::2], vectors[1::2], strict=True)
         ]
+
+
+def _thinned(tokens: Tokens, share: float, rng: np.random.Generator) -> Tokens:
+    """The two tokens at each end stay, since they hold the special ones, and a short text has little else."""
+    keep = rng.random(len(tokens.ids)) >= share
+    keep[: max(tokens.unpooled, 2)] = keep[-2:] = True
+    return Tokens(list(compress(tokens.ids, keep)), unpooled=tokens.unpooled)
 
 
 @torch.no_grad()
