@@ -1,6 +1,6 @@
 # rankstack run benchmarks/place-4-reduced.yaml data=NOTEBOOKS output=RUN
 #
-# ai4code/place-4 on MiniLM, sized to train for 45 minutes on two cores, as best-reduced.yaml is.
+# ai4code/place-4 on MiniLM, sized to train for 45 minutes on two cores.
 extends: ai4code/place-4
 profile: cpu
 runtime: { precision: auto }
@@ -22,7 +22,7 @@ stages:
     query: "{markdown:64}"
     item: "{place} of {item_count}, {query_count} notes\n{code[-2]:-12}\n{code[-1]:-20}\nnext: {code:64}\nthen: {code[1]:16}\n{code[2]:12}"
     train: { epochs: 3, batch_size: 32, rate: 1e-4, evals: 0 }
-    folds: null
+    folds: [0]
 
   rerank:
     backbone: { dropout: 0.0 }

@@ -9,6 +9,7 @@ import pandas as pd
 from rankstack.core.arrays import Array
 
 FEWEST_GROUPS = 5  # with fewer, the error is a guess, and Student's t can reach past the metric's own range
+MANY_GROUPS = 20
 SIGNIFICANCE, SHRINKAGE = 0.05, 0.1  # one-sided levels
 
 
@@ -19,10 +20,12 @@ def effective_groups(weights: Array, groups: Array) -> float:
 
 
 def capped(weights: Array, groups: Array) -> Array:
-    """No group outweighs the fifth heaviest. One huge notebook would otherwise decide for all the others."""
+    """Of many groups, none outweighs the fifth heaviest. One huge notebook would otherwise decide for all."""
     by_group = pd.Series(weights, dtype=float).groupby(groups)
-    cap = by_group.sum().nlargest(FEWEST_GROUPS).min()
-    return np.asarray(weights * (cap / by_group.transform("sum").clip(lower=cap)).fillna(1).to_numpy())
+    if ((totals := by_group.sum()) > 0).sum() < MANY_GROUPS:
+        return weights
+    cap = totals.nlargest(FEWEST_GROUPS).min()
+    return np.asarray(weights * (cap / by_group.transform("sum").clip(lower=cap)).to_numpy())
 
 
 @dataclass(frozen=True)

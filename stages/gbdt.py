@@ -180,7 +180,8 @@ def _with_baseline(
 ) -> tuple[Rows, list[float]]:
     columns, target = _baseline_columns(config, names, matrix), facts["target"].to_numpy(float)
     group = facts["group"].to_numpy()
-    weight = capped(facts["weight"].to_numpy(float), group)
+    weight = facts["weight"].to_numpy(float)
+    weight = capped(weight, group) if config.shrink else weight
     weight = weight / weight.mean()
     query = facts["query"].to_numpy() if config.target == "rank" else None
     mix = np.ones(1)

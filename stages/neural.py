@@ -198,7 +198,8 @@ class RerankerStage(NeuralStage[RerankerConfig], RerankStage[RerankerConfig]):
 
     @property
     def weighs(self) -> list[str]:
-        return [self.config.input, self.name] if self.config.combine else []
+        is_the_heads_own = "combine" in self.head.Config.model_fields  # a plugin may mean something else by it
+        return [self.config.input, self.name] if self.config.combine and not is_the_heads_own else []
 
     @property
     def learns_from_scores(self) -> list[str]:

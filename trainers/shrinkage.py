@@ -14,6 +14,7 @@ from rankstack.trainers.linear import cross_entropies
 
 SCALES = (0, 0.25, 0.5, 0.75, 1)
 FOLDS = 3
+FEWEST_ROWS = 10  # to fit trees on
 ENOUGH_QUERIES = 20_000  # held out. No more folds are then fitted
 
 
@@ -24,6 +25,8 @@ def supported_scale(libraries: Mapping[str, Library], rows: Rows, seed: int, wor
         return 0.0
     folds, trials = assign_folds(groups, min(FOLDS, groups.nunique())), list[tuple[Array, Array, Array]]()
     for fold in np.unique(folds):
+        if (folds != fold).sum() < FEWEST_ROWS:
+            return 0.0
         if sum(len(weight) for _, weight, _ in trials) < ENOUGH_QUERIES:
             fit_trees(libraries, rows.select(folds != fold), seed, work, "trial")
             held_out = rows.select(folds == fold)

@@ -156,6 +156,8 @@ class SavedRun(Models):
             if base := self.manifest.get("bundled", {}).get(name):
                 self.verify(base)
             with error_context(f"stages.{name}"):
+                if graph.applied[name].weighs and not (self.folder / "models" / name / COMBINATION).is_file():
+                    raise UserError("the run learnt no weights for it, so that needs `rankstack run`.")
                 if backbone := graph.stages[name].backbone:
                     backbone.check_extras()
                     self._check_backbone(name, backbone)

@@ -38,6 +38,7 @@ class Part:
     is_training: bool = False  # all but the test set
     blind_to: int | None = None  # score it with the models that left out this fold, in place of its own
     also_blind_to: int | None = None  # score it with models that left out this fold and its own, where that is cheap
+    uncombined: bool = False  # leave each stage's own scores as they are, since weights are learnt on validation rows
 
     @classmethod
     def of(cls, name: str, data: RankingSet, fold: int | None = None, is_training: bool = False) -> Self:

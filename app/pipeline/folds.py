@@ -90,11 +90,13 @@ class Folds:
 
         A fold that is the only one has to be cross-validated. With none, the stage's own scores are left as they are.
         """
-        has_more = self.trains_per_fold(name) or name in self._read_by_heads
-        folds = tuple(self.out_of_fold(name) if has_more else self.validated)
+        if name in self._read_by_heads:  # its reader has to train on scores of the form that it will meet
+            folds = tuple(self.of(name))
+        else:
+            folds = tuple(self.out_of_fold(name) if self.trains_per_fold(name) else self.validated)
         if part is None or not part.is_training:
             return folds, None
-        if part.fold not in folds or part.blind_to is not None:
+        if part.fold not in folds or part.uncombined:
             return (), None
         reader = part.also_blind_to
         if others := tuple(fold for fold in folds if fold not in (part.fold, reader)):
@@ -125,10 +127,9 @@ class Folds:
         for the inputs on real rows, which have to look as they will on new ones.
         """
         graph, stages = self.graph, self.graph.fit_reads(name)
-        if not left_out:
-            return dict.fromkeys(stages, part)
         inputs = set(graph.reads(name)) - {graph.stages[name].teacher} if part.fold is not None else set()
-        out_of_fold, blind = replace(part, also_blind_to=left_out[0]), replace(part, blind_to=left_out[0])
+        fold = left_out[0] if left_out else None
+        out_of_fold, blind = replace(part, also_blind_to=fold), replace(part, blind_to=fold, uncombined=True)
         return {each: out_of_fold if each in inputs else blind for each in stages}
 
     def as_input(self, name: str, part: Part) -> Part:

@@ -37,7 +37,8 @@ class Scoring(Cascade):
 
     def keys(self, name: str, part: Part, for_training: bool, with_hardware: bool = True) -> list[str]:
         """One for each model that scores the part. Fit keys leave out the hardware, which only rounds."""
-        known = (name, part.key, part.is_training, part.blind_to, part.also_blind_to, for_training, with_hardware)
+        how = (part.is_training, part.blind_to, part.also_blind_to, part.uncombined)
+        known = (name, part.key, how, for_training, with_hardware)
         if known not in self._keys:
             stage, as_input = self.graph.applied[name].view(for_training), self.as_input(name, part)
             common = (

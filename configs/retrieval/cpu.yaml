@@ -8,7 +8,8 @@ runtime: { precision: auto } # bf16 where the processor has it, which is over tw
 split: { folds: 5 }
 
 vars:
-  encoder: sentence-transformers/all-MiniLM-L6-v2
+  encoder: intfloat/e5-small-v2
+  query_encoder: sentence-transformers/all-MiniLM-L6-v2 # compares queries with each other
   cross_encoder: cross-encoder/ms-marco-MiniLM-L6-v2
 
 stages:
@@ -21,7 +22,7 @@ stages:
 
   frozen: # its vectors find the labelled queries that are nearest to a new one
     kind: two_tower
-    backbone: { model: "${vars.encoder}" }
+    backbone: { model: "${vars.query_encoder}" }
     train: null
     keep_vectors: true
 
@@ -33,8 +34,8 @@ stages:
 
   recall:
     kind: two_tower
-    backbone: { model: intfloat/e5-small-v2 }
-    query: "query: {text:64}"
+    backbone: { model: "${vars.encoder}" }
+    query: "query: {text:64}" # E5 was trained with these prefixes
     item: "passage: {title:32} {text:320}"
     train: null
     final: mean_adapters

@@ -34,7 +34,7 @@ class Rankings(NamedTuple):
         """The rescored pairs, and their log-probabilities: [pairs, rankings]."""
         pairs = self.own.pairs[self.own.pairs["rescored"]]
         keys = pairs["query"].to_numpy(), pairs["item"].to_numpy()
-        columns = [floored_log_probability(_descending(each), *keys) for each in self.weighed.values()]
+        columns = [floored_log_probability(each, *keys) for each in self.weighed.values()]
         return pairs, np.stack(columns, 1).astype(float)
 
 
@@ -66,13 +66,15 @@ class Combination:
         if self.position_from:
             outputs = outputs.join(rankings.weighed[self.position_from].outputs.filter(["position"]))
         combined = merge(earlier.select(reached), pairs, outputs)
+        heard = [name for name, weight in self.weights.items() if weight]
+        if len(heard) == 1:  # a ranking isn't always by probability: items that a reranker passed on come last
+            combined = _in_order_of(combined, rankings.weighed[heard[0]])
         return Scores.concat([combined, own.select(own.outputs.index.difference(reached))])
 
 
-def _descending(scores: Scores) -> Scores:
-    """Items that a reranker passed on come last whatever their probability, so theirs is capped to match."""
-    capped = scores.pairs.groupby("query", sort=False)["probability"].cummin()
-    return replace(scores, pairs=scores.pairs.assign(probability=capped))
+def _in_order_of(scores: Scores, other: Scores) -> Scores:
+    ranks = np.r_[other.ranks, np.inf][other.find(scores.pairs["query"], scores.pairs["item"])]
+    return replace(scores, pairs=scores.pairs.take(np.lexsort((ranks, scores.pairs["query"]))).reset_index(drop=True))
 
 
 def _candidates(samples: Sequence[Rankings]) -> Candidates:

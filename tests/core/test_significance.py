@@ -34,3 +34,8 @@ def test_one_row_or_none_proves_nothing():
 def test_one_huge_group_cannot_hide_a_gain_on_all_the_others():
     differences, weights = np.r_[-0.01, np.random.default_rng(0).normal(0.1, 0.05, 99)], np.r_[1e4, np.ones(99)]
     assert Gain.of(differences, weights, np.arange(100)).is_significant
+
+
+def test_a_few_groups_keep_their_weights_even_of_zero():
+    weights = np.array([5000.0, 3000, 3, 0])
+    assert Gain.of(np.array([1.0, 2, 3, 4]), weights, np.arange(4)).mean == pytest.approx(11009 / 8003)

@@ -1,7 +1,10 @@
+from pathlib import Path
+
 import pandas as pd
 import pytest
 
 from rankstack import UserError
+from tests.support.planted import write_eedi
 
 
 @pytest.fixture
@@ -46,3 +49,11 @@ def test_a_rerankers_order_and_positions_survive(run):
     theirs = run(stages, "submit=placed", "output=theirs", task="ai4code").folder / "scores" / "placed"
     ours = run(importing(theirs / "validation", theirs / "test"), task="ai4code").folder / "scores" / "theirs"
     pd.testing.assert_frame_equal(pd.read_parquet(ours / "test"), pd.read_parquet(theirs / "test"))
+
+
+def test_external_rows_have_no_imported_scores(run, teammate):
+    scores = teammate.folder / "scores" / "words"
+    stages = importing(scores / "validation", scores / "test")
+    stages["grid"] = {"kind": "grid", "input": "theirs", "train": {"data": ["more"]}}
+    with pytest.raises(UserError, match="cover no external or generated rows"):
+        run(stages, sets={"more": {"path": str(write_eedi(Path("more"), seed=5))}})

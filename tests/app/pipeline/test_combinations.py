@@ -8,6 +8,7 @@ from rankstack import UserError
 from rankstack.pipeline.folds import Folds
 from rankstack.recipes.graph import Graph
 from rankstack.recipes.schema import Recipe
+from rankstack.trainers.negatives import Sampler
 from tests.support.planted import write_eedi
 
 WORDS, BLIND = {"kind": "lexical"}, {"kind": "lexical", "query": "nothing"}
@@ -116,3 +117,30 @@ def test_a_head_that_reads_scores_gets_them_out_of_fold_and_the_test_still_needs
     assert [folds(rerank=grid).of(name) for name in ("words", "recall", "rerank")] == [[0], [0, 1, 2], [0]]
     assert folds(rerank=grid).final("recall") == [(0,)]
     assert folds("stages.recall.folds=[0]", rerank=grid).of("recall") == [0]
+
+
+def test_a_head_trains_on_scores_in_the_form_that_it_will_meet_and_a_student_on_its_teachers_own(
+    run, cascade, useless, monkeypatch
+):
+    read, real = [], Sampler.__init__
+    monkeypatch.setattr(Sampler, "__init__", lambda *args, **named: read.append(args[1].inputs) or real(*args, **named))
+    stages = {"words": WORDS, "rerank": useless}
+    run(stages | {"grid": GRID | {"input": "rerank"}})
+    assert read[-1]["rerank"].pairs.query("rescored")["own_score"].notna().all()
+    student = cascade["recall"] | {"final": "refit", "train": {"teacher": {"stage": "rerank"}, "evals": 0}}
+    run(stages | {"student": student})
+    assert all("own_score" not in inputs["rerank"].pairs for inputs in read[-2:])
+
+
+def test_weights_that_were_never_learnt_are_asked_for_in_vain(run, useless):
+    result = run({"words": WORDS, "rerank": useless | {"combine": False}}, "submit=rerank")
+    with pytest.raises(UserError, match="rankstack run"):
+        rankstack.load(result.folder, "stages.rerank.combine=true")
+
+
+def test_a_blend_that_hears_only_a_shallow_reranker_keeps_its_order(run):
+    shallow = {"kind": "gbdt", "inputs": ["words"], "train_depth": 3, "shrink": False, "lightgbm": {"rounds": 5}}
+    mixed = {"kind": "blend", "inputs": ["blind", "shallow"], "weights": "auto"}
+    result = run({"words": WORDS, "blind": BLIND, "shallow": shallow, "mixed": mixed})
+    assert result.metrics["stages"]["mixed"]["weights"] == {"blind": 0, "shallow": 1}
+    pd.testing.assert_frame_equal(ranking(result, "mixed", "test"), ranking(result, "shallow", "test"))
