@@ -22,6 +22,7 @@ from rankstack.core.settings import Share
 from rankstack.core.shard import Shard
 from rankstack.heads.base import Batch, HeadConfig, Loss, Process, Reranker, Setup, Slate, Verdict, matrix_loss
 from rankstack.heads.grid_network import GridNetwork, Inputs, Outputs, Sizes, TransformerGridNetwork
+from rankstack.heads.pool_encoder import PoolEncoderShape
 from rankstack.heads.score_matrix import ScoreMatrix, sibling_groups
 
 SIZES = "grid.json"
@@ -44,6 +45,7 @@ class GridConfig(HeadConfig):
     transformer_layers: NonNegativeInt = 0
     """Of a transformer over the `vectors` of all the siblings and their items, whose states the grid then reads."""
     transformer_width: int = Field(128, gt=0, multiple_of=4)
+    transformer_dropout: Share = 0.1
     vector_dropout: Share = 0.7
     """At 1 it reads only the vectors' cosines, which is best where a few groups wrote all the training data."""
     members: PositiveInt = 1
@@ -117,7 +119,8 @@ class Grid(Reranker[GridConfig]):
         config = self.config
         grid = (self.sizes, config.width, config.layers, config.vector_dropout)
         if config.transformer_layers:
-            return TransformerGridNetwork(*grid, config.transformer_width, config.transformer_layers)
+            shape = PoolEncoderShape(config.transformer_width, config.transformer_layers, config.transformer_dropout)
+            return TransformerGridNetwork(*grid, shape)
         return GridNetwork(*grid)
 
     def _loss(self, data: RankingSet, matrix: ScoreMatrix, inputs: Inputs) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from rankstack.heads.pool_encoder import CELL_CHANNELS, PAIR_CHANNELS, PoolEncoder
+from rankstack.heads.pool_encoder import CELL_CHANNELS, PAIR_CHANNELS, PoolEncoder, PoolEncoderShape
 
 HEADS = 4
 PAIR_WIDTH = 16
@@ -118,15 +118,11 @@ class GridNetwork(nn.Module):
 class TransformerGridNetwork(nn.Module):
     """A grid that reads a `PoolEncoder`'s states in place of the vectors themselves."""
 
-    def __init__(
-        self, sizes: Sizes, width: int, layers: int, dropout: float, encoder_width: int, encoder_layers: int
-    ) -> None:
+    def __init__(self, sizes: Sizes, width: int, layers: int, vector_dropout: float, shape: PoolEncoderShape) -> None:
         super().__init__()
-        self.encoder = PoolEncoder(
-            sizes.vectors, sizes.queries, sizes.items, sizes.ordered, encoder_width, encoder_layers, dropout
-        )
+        self.encoder = PoolEncoder(sizes.vectors, sizes.queries, sizes.items, sizes.ordered, vector_dropout, shape)
         widened = sizes._replace(
-            cells=sizes.cells + CELL_CHANNELS, query_pairs=sizes.query_pairs + PAIR_CHANNELS, vectors=encoder_width
+            cells=sizes.cells + CELL_CHANNELS, query_pairs=sizes.query_pairs + PAIR_CHANNELS, vectors=shape.width
         )
         self.grid = GridNetwork(widened, width, layers, vector_dropout=0)
         self.grid.vector_scale = 0.5  # states are not unit vectors

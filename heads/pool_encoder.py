@@ -23,10 +23,16 @@ class Encoded(NamedTuple):
 CELL_CHANNELS, PAIR_CHANNELS = 3 + MATCHES, 1 + MATCHES
 
 
+class PoolEncoderShape(NamedTuple):
+    width: int
+    layers: int
+    dropout: float
+
+
 class Layer(nn.Module):
     """Pre-norm, with a bias on the attention logits."""
 
-    def __init__(self, width: int, dropout: float = 0.1) -> None:
+    def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
         self.attend = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width))
         self.out = nn.Sequential(nn.Linear(width, width), nn.Dropout(dropout))
@@ -54,17 +60,17 @@ class PoolEncoder(nn.Module):
         query_numbers: int,
         item_numbers: int,
         ordered: bool,
-        width: int,
-        layers: int,
-        dropout: float,
+        vector_dropout: float,
+        shape: PoolEncoderShape,
     ) -> None:
         super().__init__()
-        self.dropout, self.vector_scale = nn.Dropout(dropout), vectors**0.5 / 2
+        width, layers, dropout = shape
+        self.dropout, self.vector_scale = nn.Dropout(vector_dropout), vectors**0.5 / 2
         self.query = nn.Linear(vectors + query_numbers, width)
         self.item = nn.Linear(vectors + item_numbers + 2 * FREQUENCIES * ordered, width)
         self.neighbours = nn.Linear(3 * width, width) if ordered else None
         self.attention_bias = nn.Linear(2, ATTENTION_HEADS)
-        self.layers = nn.ModuleList(Layer(width) for _ in range(layers))
+        self.layers = nn.ModuleList(Layer(width, dropout) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
         self.asks, self.item_answers, self.query_answers = (nn.Linear(width, MATCHES * MATCH_WIDTH) for _ in range(3))
         self.position = nn.Linear(width, 1)

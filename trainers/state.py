@@ -1,6 +1,10 @@
 """A training's state as whole tensors on the first process, however they are sharded. All processes have to ask."""
 
+import signal
+import threading
 import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +49,7 @@ def restore_optimizer(model: nn.Module, optimizer: Optimizer, state: dict[str, A
 
 
 def save_checkpoint(state: dict[str, Any], path: Path) -> None:
-    with replacing(path) as temporary, temporary.open("wb") as file:
+    with _uninterrupted(), replacing(path) as temporary, temporary.open("wb") as file:
         torch.save(state, file)
 
 
@@ -58,6 +62,22 @@ def load_checkpoint(path: Path) -> dict[str, Any]:
     except (zipfile.BadZipFile, OSError, ValueError, EOFError, RuntimeError):
         return {}
     return dict(torch.load(path, map_location="cpu", weights_only=True, mmap=True))  # every process reads it
+
+
+@contextmanager
+def _uninterrupted() -> Iterator[None]:
+    """Holds back Ctrl-C. If it lands inside `torch.save`, the writer outlives its file and aborts the process."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    received: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if received:
+            signal.raise_signal(signal.SIGINT)
 
 
 def _is_sharded(model: nn.Module) -> bool:

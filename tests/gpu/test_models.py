@@ -105,6 +105,7 @@ def timed(work):
 )
 def test_a_head_trains_and_scores_in_half_precision_as_in_float32(backbones, shard, tmp_path, kind, model, precision):
     settings = {"backbone": backbones[model]} if model else {}
+    settings |= {"vector_dropout": 0, "transformer_dropout": 0} if kind == "joint" else {}
     disturb(make_head(kind, "eedi", shard, runtime=runtime(), **settings)).save(tmp_path)
     found = []
     for on in (runtime(precision), runtime()):

@@ -3,6 +3,7 @@ import torch
 
 from rankstack.heads.grid import _decode
 from rankstack.heads.grid_network import GridNetwork, Inputs, Sizes, TransformerGridNetwork
+from rankstack.heads.pool_encoder import PoolEncoderShape
 
 
 def network_and_inputs(ordered):
@@ -47,7 +48,7 @@ def test_queries_in_one_gap_follow_the_order_head():
 def test_a_transformer_shows_each_query_the_others_vectors_and_keeps_them_a_set():
     _, inputs = network_and_inputs(ordered=True)
     inputs = inputs._replace(prior=inputs.prior.log_softmax(1))
-    network = TransformerGridNetwork(Sizes.of(inputs, True), 8, 2, 0.0, 16, 2).eval()
+    network = TransformerGridNetwork(Sizes.of(inputs, True), 8, 2, 0.0, PoolEncoderShape(16, 2, 0.0))
     order, expected = torch.randperm(5), network(inputs)
     shuffled = Inputs(*(each[order] if len(each) == 5 else each for each in inputs))
     found = network(shuffled._replace(query_pairs=shuffled.query_pairs[:, order]))

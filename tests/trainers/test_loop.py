@@ -144,7 +144,7 @@ def test_two_processes_give_the_gradient_of_one_on_the_joined_batch(tiny, plante
         "listwise": {"backbone": decoder},
         "context": {"backbone": encoder},
         "grid": {},
-        "joint": {"backbone": encoder, "train_depth": 4},
+        "joint": {"backbone": encoder, "train_depth": 4, "vector_dropout": 0, "transformer_dropout": 0},
     }
     job = [str(planted["eedi"]), heads, str(tmp_path)]
     launcher = [

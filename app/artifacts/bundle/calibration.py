@@ -30,7 +30,8 @@ def measure(saved: SavedRun, graph: Graph, sample: Part, with_prompts: bool = Fa
     prompts = {}
     with Cache.temporary() as cache, Scoring(graph, cache, saved) as scoring:
         rankers = [name for name in graph.predictors if name in graph.rankers]
-        scores = {name: scoring.outputs(name, sample)(0) for name in rankers}
+        # Before they are combined, which would hide the drift of a reranker that has little weight.
+        scores = {name: scoring.own_outputs(name, sample, for_training=False)(0) for name in rankers}
         scoring.release()
         for name in graph.predictors:
             if with_prompts and graph.stages[name].backbone:
