@@ -16,7 +16,7 @@ from rankstack.trainers.folds import assign_folds
 
 MOST_PAIRS = 300_000  # a few weights need no more
 INNER_FOLDS = 5
-VERSION = 1
+VERSION = 2
 
 
 class Combinations:

@@ -59,7 +59,7 @@ class Combination:
         if not own.pairs["rescored"].any():
             return own
         pairs, logs = rankings.rescored()
-        pairs = pairs.assign(score=logs @ [self.weights[name] for name in rankings.weighed], own_score=pairs["score"])
+        pairs = pairs.assign(score=logs @ [self.weights[name] for name in rankings.weighed])
         earlier = next(iter(rankings.weighed.values())) if rankings.corrects_input else own
         reached = pairs["query"].unique()  # the others keep what the stage passed on, as when its time ran out
         outputs = own.outputs.drop(columns=["rest", "position"], errors="ignore")
@@ -69,6 +69,9 @@ class Combination:
         heard = [name for name, weight in self.weights.items() if weight]
         if len(heard) == 1:  # a ranking isn't always by probability: items that a reranker passed on come last
             combined = _in_order_of(combined, rankings.weighed[heard[0]])
+        if rankings.corrects_input:  # `score` stays the model's raw output; the order and probabilities are combined
+            rows = own.find(combined.pairs["query"], combined.pairs["item"])
+            combined = replace(combined, pairs=combined.pairs.assign(score=own.pairs["score"].to_numpy()[rows]))
         return Scores.concat([combined, own.select(own.outputs.index.difference(reached))])
 
 

@@ -38,7 +38,12 @@ def test_a_reranker_that_knows_nothing_leaves_the_ranking_as_it_was(run, useless
     assert result.metrics["stages"]["rerank"]["weights"] == {"words": 1, "rerank": 0}
     assert result.metric == pytest.approx(result.metrics["stages"]["words"]["metric"])
 
+    def raw_scores():
+        return pd.read_parquet(result.folder / "scores/rerank/test").set_index(["query_id", "item_id"])["score"]
+
+    combined = raw_scores()
     replaced = run(stages, "submit=rerank", "stages.rerank.combine=false", **settings)
+    pd.testing.assert_series_equal(raw_scores(), combined, check_like=True)
     assert replaced.metric < result.metric - 0.05
     assert not replaced.metrics["stages"]["rerank"]["trained"]
 
@@ -125,11 +130,12 @@ def test_a_head_trains_on_scores_in_the_form_that_it_will_meet_and_a_student_on_
     read, real = [], Sampler.__init__
     monkeypatch.setattr(Sampler, "__init__", lambda *args, **named: read.append(args[1].inputs) or real(*args, **named))
     stages = {"words": WORDS, "rerank": useless}
-    run(stages | {"grid": GRID | {"input": "rerank"}})
-    assert read[-1]["rerank"].pairs.query("rescored")["own_score"].notna().all()
+    run(stages | {"grid": GRID | {"input": "rerank", "hints": ["words"]}})
+    assert read[-1]["rerank"].pairs["item"].equals(read[-1]["words"].pairs["item"])
     student = cascade["recall"] | {"final": "refit", "train": {"teacher": {"stage": "rerank"}, "evals": 0}}
     run(stages | {"student": student})
-    assert all("own_score" not in inputs["rerank"].pairs for inputs in read[-2:])
+    for inputs in read[-2:]:
+        assert inputs["rerank"].pairs.query("rescored").groupby("query")["score"].is_monotonic_decreasing.all()
 
 
 def test_weights_that_were_never_learnt_are_asked_for_in_vain(run, useless):
