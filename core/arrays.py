@@ -1,5 +1,6 @@
 """Arithmetic on flat arrays whose consecutive segments are groups, such as the candidates of each query."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -54,6 +55,14 @@ def chunks(sizes: Array, limit: int) -> list[slice]:
         end = int(np.searchsorted(totals, totals[bounds[-1]] + limit, side="right")) - 1
         bounds.append(max(end, bounds[-1] + 1))
     return [slice(*pair) for pair in pairwise(bounds)]
+
+
+def stack_padded(arrays: Sequence[Array]) -> Array:
+    """Stack arrays of unlike shapes, each padded with zeros at the end of every dimension."""
+    stacked = np.zeros((len(arrays), *np.max([each.shape for each in arrays], 0)), arrays[0].dtype)
+    for own, array in zip(stacked, arrays, strict=True):
+        own[tuple(map(slice, array.shape))] = array
+    return stacked
 
 
 def pair_keys(queries: Any, items: Any) -> Array:

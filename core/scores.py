@@ -102,7 +102,7 @@ class Scores:
         table = self.query_vectors if side == "query" else self.item_vectors
         assert table is not None, "the stage graph checks that vectors are kept"
         index = table.index.to_numpy()
-        return np.asarray(table.to_numpy()[index.searchsorted(np.asarray(keys, index.dtype))])
+        return np.asarray(table.to_numpy()[index.searchsorted(np.asarray(keys, index.dtype))], np.float32)
 
     def with_outputs(self, outputs: pd.DataFrame) -> Self:
         return replace(self, outputs=self.outputs.assign(**outputs.astype(np.float32)))

@@ -1,7 +1,7 @@
 """What the training loop and the stages ask of an architecture."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from rankstack.backbones.adapters import average_checkpoints
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.config import BackboneConfig
+from rankstack.backbones.devices import to_device
 from rankstack.backbones.engines.base import Engine
 from rankstack.backbones.engines.transformers import Transformer
 from rankstack.backbones.runtime import Runtime
@@ -55,7 +56,7 @@ class Process(NamedTuple):
     def sync_out_of_memory(self, device: torch.device, out_of_memory: bool = False) -> None:
         """Raise on every process if any ran out of memory. It comes before each exchange, so none is left waiting."""
         if self.total > 1:
-            failed = torch.tensor(int(out_of_memory), device=device)
+            failed = to_device(int(out_of_memory), device)
             torch.distributed.all_reduce(failed)
             out_of_memory = bool(failed)
         if out_of_memory:
@@ -188,7 +189,7 @@ class Head(Trainable[Batch], Generic[SettingsT]):
         return []
 
     def tensor(self, values: Any, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.tensor(np.asarray(values), dtype=dtype, device=self.device)
+        return to_device(torch.tensor(np.asarray(values), dtype=dtype), self.device)
 
     def own_layers(self, layers: nn.Module, setup: Setup) -> Any:
         """Place the layers that aren't the backbone's, with their saved weights if there are any."""
@@ -222,6 +223,11 @@ class Verdict(NamedTuple):
     pairs: pd.DataFrame  # query, item, score (a logit), and any more numbers to pass on
     outputs: pd.DataFrame | None = None  # indexed by query
 
+    @classmethod
+    def concat(cls, verdicts: Iterable[Self]) -> Self:
+        pairs, outputs = zip(*verdicts, strict=True)
+        return cls(pd.concat(pairs), None if outputs[0] is None else pd.concat(outputs))
+
 
 class Reranker(Head[SettingsT]):
     """Rescores an earlier stage's best items."""
@@ -239,9 +245,12 @@ def pairs_of(slates: Sequence[Slate], scores: Any) -> pd.DataFrame:
 
 def slate_loss(logits: Sequence[Tensor], slates: Sequence[Slate]) -> Tensor:
     """The stage's loss, summed over the slates. `logits` has one tensor a slate, with one logit an item."""
-    padded = nn.utils.rnn.pad_sequence(list(logits), batch_first=True)
     sizes = np.array([len(slate.items) for slate in slates])
-    return _loss(padded, slates, list(map(np.arange, sizes)), np.arange(padded.shape[1]) < sizes[:, None])
+    mask = np.arange(sizes.max()) < sizes[:, None]
+    flat = torch.cat(list(logits))
+    padded = flat.new_zeros(mask.size).index_copy(0, to_device(np.flatnonzero(mask), flat.device), flat)
+    labels = labels_of(slates, list(map(np.arange, sizes)), mask)
+    return slates[0].loss.summed(padded.view(mask.shape), labels.to(flat.device))
 
 
 def matrix_loss(logits: Tensor, slates: Sequence[Slate], items: Array, mask: Array | None = None) -> Tensor:
@@ -249,17 +258,24 @@ def matrix_loss(logits: Tensor, slates: Sequence[Slate], items: Array, mask: Arr
 
     A query is compared with every item, or with those where `mask` holds.
     """
-    shown = [slate.select(np.isin(slate.items, items, assume_unique=True)) for slate in slates]
-    columns = [items.searchsorted(slate.items) for slate in shown]
-    return _loss(logits, shown, columns, np.ones(logits.shape, bool) if mask is None else mask)
+    columns = [columns_of(slate.items, items) for slate in slates]
+    labels = labels_of(slates, columns, np.ones(logits.shape, bool) if mask is None else mask)
+    return slates[0].loss.summed(logits, labels.to(logits.device))
 
 
-def _loss(logits: Tensor, slates: Sequence[Slate], columns: list[Array], mask: Array) -> Tensor:
+def columns_of(wanted: Array, items: Array) -> Array:
+    """Where each wanted item is among the ascending `items`, or -1."""
+    columns = items.searchsorted(wanted).clip(max=len(items) - 1)
+    return np.where(items[columns] == wanted, columns, -1)
+
+
+def labels_of(slates: Sequence[Slate], columns: Sequence[Array], mask: Array) -> Labels:
+    """On the host. `columns` has, for each slate, its items' columns in `mask`, and -1 for any that isn't shown."""
     relevance, target, teacher = np.zeros((3, *mask.shape), np.float32)
     teacher[:] = np.nan
-    for row, (slate, own) in enumerate(zip(slates, columns, strict=True)):
-        relevance[row, own] = slate.relevance
-        target[row, own] = slate.target / (slate.target.sum() or 1)
-        teacher[row, own] = slate.teacher
-    labels = Labels(*(torch.from_numpy(each).to(logits.device) for each in (mask, relevance, target, teacher)))
-    return slates[0].loss(logits.masked_fill(~labels.mask, 0), labels).sum()
+    rows, flat = np.arange(len(slates)).repeat(list(map(len, columns))), np.concatenate(columns)
+    shown = flat >= 0
+    for table, name in ((relevance, "relevance"), (target, "target"), (teacher, "teacher")):
+        table[rows[shown], flat[shown]] = np.concatenate([getattr(slate, name) for slate in slates])[shown]
+    totals = target.sum(1, keepdims=True)
+    return Labels(*map(torch.from_numpy, (mask, relevance, target / np.where(totals, totals, 1), teacher)))

@@ -8,26 +8,27 @@ from typing import Annotated, Literal
 
 import numpy as np
 import pandas as pd
-import torch
 from pydantic import NonNegativeFloat, PositiveInt
-from torch import Tensor, nn
+from scipy.special import softmax
+from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.engines import check_engine, load_engine
 from rankstack.backbones.spans import Spans, lay_out, span_states
 from rankstack.backbones.tokenizer import Tokenizer
 from rankstack.core import ordered
-from rankstack.core.arrays import Array, chunks
+from rankstack.core.arrays import Array, chunks, stack_padded
 from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
 from rankstack.core.scores import SMALLEST_PROBABILITY
 from rankstack.core.settings import Affects
 from rankstack.core.shard import Shard
 from rankstack.core.templates import Template
-from rankstack.heads.base import Batch, Loss, Process, Reranker, Setup, Slate, TextHeadConfig, Verdict, matrix_loss
-from rankstack.heads.score_matrix import ScoreMatrix, sibling_groups
+from rankstack.heads.base import Batch, Loss, Process, Reranker, Setup, Slate, TextHeadConfig, Verdict
+from rankstack.heads.context_network import Inputs, Layers
+from rankstack.heads.score_matrix import ScoreMatrix, Targets, sibling_groups
 
-FREQUENCIES = 8  # of the Fourier features in which the model sees a position
 FEWEST_TOKENS_A_TEXT = 4
 
 
@@ -71,21 +72,6 @@ class Window:
     half_width: float
 
 
-class Layers(nn.Module):
-    """Zeroed where they add to something, so that training starts from the encoder and the earlier stage."""
-
-    def __init__(self, width: int, embedding_width: int, bins: int) -> None:
-        super().__init__()
-        self.hint = _zero_init(nn.Linear(3 + 2 * FREQUENCIES, embedding_width))
-        self.query = _zero_init(nn.Linear(width, width))
-        self.item = _zero_init(nn.Linear(2 * width, width))
-        self.relevance = _zero_init(nn.Linear(width, width))
-        self.offset = _zero_init(nn.Linear(2 * width, 1))
-        self.anchor = _zero_init(nn.Linear(width, 1))
-        self.bins = nn.Linear(width + 2 * FREQUENCIES, bins)
-        self.trust = nn.Parameter(torch.tensor([1.0, 1.0]))  # the weights of the cosine and of the earlier stage
-
-
 class Context(Reranker[ContextConfig]):
     Config = ContextConfig
     needs_answer = False
@@ -107,24 +93,27 @@ class Context(Reranker[ContextConfig]):
         data = batch.shard.data
         windows = process.share(self._windows(data, batch.slates, batch.rng))
 
-        def loss(chosen: Sequence[Window]) -> Tensor:
-            terms = [self._loss(data, each, outputs) for each, outputs in zip(chosen, self._read(chosen), strict=True)]
-            return process.mean(torch.stack(terms).sum(), len(batch.slates))
+        def loss(chosen: Sequence[Window], inputs: Inputs, targets: Targets) -> Tensor:
+            placed = inputs.to(self.device)
+            outputs = self._read(chosen, inputs.is_text, placed)
+            return process.mean(self._loss(placed, outputs, targets.to(self.device)), len(batch.slates))
 
         lengths = np.array([sum(map(len, each.spans)) for each in windows])
-        return [partial(loss, windows[cut]) for cut in chunks(lengths, self.backbone.batch_tokens)]
+        micro_batches = [windows[cut] for cut in chunks(lengths, self.backbone.batch_tokens)]
+        return [
+            partial(loss, chosen, self._inputs(chosen), Targets.of(data, [each.matrix for each in chosen]))
+            for chosen in micro_batches
+        ]
 
     def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict:
         windows = self._windows(shard.data, slates, None)
-        pairs, outputs = [], []
-        for each, tensors in zip(windows, self._read(windows), strict=True):
-            found = {name: tensor.cpu().numpy() for name, tensor in tensors.items()}
-            if each.centres is None:
-                pairs.append(each.matrix.pairs(score=found["pointer"], relevance=found["relevance"]))
-            else:
-                pairs.append(each.matrix.pairs(score=found["pointer"]))
-                outputs.append(pd.DataFrame(self._positions(each, found), index=each.matrix.queries))
-        return Verdict(pd.concat(pairs), pd.concat(outputs) if outputs else None)
+        inputs = self._inputs(windows)
+        outputs = self._read(windows, inputs.is_text, inputs.to(self.device))
+        found = {name: tensor.cpu().numpy() for name, tensor in outputs.items()}
+        return Verdict.concat(
+            self._verdict(window, {name: values[row] for name, values in found.items()})
+            for row, window in enumerate(windows)
+        )
 
     def save(self, folder: Path) -> None:
         self.backbone.save(folder)
@@ -157,71 +146,60 @@ class Context(Reranker[ContextConfig]):
         distinct = np.unique(np.concatenate(keys))
         return dict(zip(distinct, self.tokenizer.bare(template.own_drafts(data, distinct)), strict=True))
 
-    def _hints(self, window: Window) -> Tensor:
-        """What a text can't say for itself: its role, its earlier probability and its place. [texts, width]"""
-        prior = self.tensor(window.matrix.prior) * self.config.show_scores  # [queries, items]
-        queries = len(prior)
-        top = torch.cat([prior.amax(1), prior.amax(0)])  # [texts]
-        is_query = torch.arange(len(top), device=self.device) < queries
-        places = torch.zeros(len(top), 2 * FREQUENCIES, device=self.device)
-        if window.centres is not None:
-            places[queries:] = _fourier_features(self.tensor(window.centres))
-            places[:queries] = prior @ places[queries:]
-        hints: Tensor = self.layers.hint(torch.column_stack([is_query, top, top.clamp(min=1e-4).log() / 10, places]))
-        return hints
+    def _inputs(self, windows: Sequence[Window]) -> Inputs:
+        def of(window: Window) -> Inputs:
+            matrix, is_ordered = window.matrix, window.centres is not None
+            return Inputs(
+                prior=matrix.prior,
+                centres=np.asarray(window.centres if is_ordered else np.zeros(len(matrix.items)), np.float32),
+                half_width=np.float32([window.half_width]),
+                follows_on=(np.diff(matrix.items, prepend=-2) == 1) & is_ordered,
+                is_query=np.ones(len(matrix.queries), bool),
+                is_item=np.ones(len(matrix.items), bool),
+            )
 
-    def _read(self, windows: Sequence[Window]) -> list[dict[str, Tensor]]:
-        spans = span_states(self.backbone, [each.spans for each in windows], list(map(self._hints, windows)))
-        return list(map(self._outputs, windows, spans))
+        return Inputs(*map(stack_padded, zip(*map(of, windows), strict=True)))
 
-    def _outputs(self, window: Window, spans: Tensor) -> dict[str, Tensor]:
-        layers, matrix, normalize = self.layers, window.matrix, nn.functional.normalize
-        queries, items = spans.split([len(matrix.queries), len(matrix.items)])  # [queries or items, width]
-        follows_on = (np.diff(matrix.items, prepend=-2) == 1) & (window.centres is not None)
-        previous_items = items.roll(1, 0) * self.tensor(follows_on)[:, None]
-        keys = normalize(items + layers.item(torch.cat([items, previous_items], 1)))
-        cosines = normalize(queries + layers.query(queries)) @ keys.T  # [queries, items]
-        earlier = self.tensor(matrix.prior).clamp(min=1e-6).log() * self.config.show_scores
-        pointer = 10 * layers.trust[0] * cosines + layers.trust[1] * earlier
-        if window.centres is None:
-            return {"pointer": pointer, "relevance": layers.relevance(queries) @ keys.T}
-        # Regressing from the pointer's mean leaves only the correction to be learnt.
-        attention, centres = pointer.softmax(1), self.tensor(window.centres)
-        offset = layers.offset(torch.cat([queries, attention @ items], 1))[:, 0].tanh() * window.half_width
-        return {
-            "pointer": pointer,
-            "position": attention @ centres + offset,  # [queries]
-            "bins": layers.bins(torch.cat([queries, 4 * attention @ _fourier_features(centres)], 1)),  # [queries, bins]
-            "anchors": layers.anchor(spans)[:, 0].sigmoid(),  # [texts]
-        }
+    def _read(self, windows: Sequence[Window], is_text: Array, inputs: Inputs) -> dict[str, Tensor]:
+        is_ordered, show_scores = windows[0].centres is not None, self.config.show_scores
+        hints = self.layers.hints(inputs, is_ordered, show_scores)
+        states = span_states(self.backbone, [each.spans for each in windows], is_text, hints)
+        outputs: dict[str, Tensor] = self.layers(states, inputs, is_ordered, show_scores)
+        return outputs
 
-    def _loss(self, data: RankingSet, window: Window, outputs: dict[str, Tensor]) -> Tensor:
-        config, matrix = self.config, window.matrix
-        loss = config.pointer_weight * matrix_loss(outputs["pointer"], matrix.slates, matrix.items)
-        if window.centres is None:
+    def _loss(self, inputs: Inputs, outputs: dict[str, Tensor], targets: Targets) -> Tensor:
+        config, truth = self.config, targets.positions  # [batch, queries]
+        loss = config.pointer_weight * targets.ranking_loss(outputs["pointer"])
+        if "relevance" in outputs:
             # Nearly every relevance is 0, so the absolute error would be least for a head that never tried.
-            errors = outputs["relevance"] - self.tensor(matrix.dense(data.labels, "relevance")[0])
+            errors = (targets.real(outputs["relevance"]) - targets.labels.relevance) * targets.labels.mask
             return loss + config.regression_weight * errors.square().sum()
-        truth = self.tensor(matrix.positions(data))  # [queries]
-        true_bins = (truth * config.bins).long().clamp(max=config.bins - 1)
-        true_anchors = torch.cat([truth, self.tensor(window.centres + window.half_width)])
-        loss += config.regression_weight * (outputs["position"] - truth).abs().sum()
-        loss += config.bins_weight * nn.functional.cross_entropy(outputs["bins"], true_bins, reduction="sum")
-        return loss + config.anchor_weight * (outputs["anchors"] - true_anchors).abs().mean() * len(truth)
+        true_bins = targets.real(truth * config.bins).long().clamp(max=config.bins - 1)
+        loss += config.regression_weight * targets.real(outputs["position"] - truth).abs().sum()
+        loss += config.bins_weight * cross_entropy(targets.real(outputs["bins"]), true_bins, reduction="sum")
+        query_errors = (outputs["query_anchors"] - truth).abs() * inputs.is_query
+        item_errors = (outputs["item_anchors"] - inputs.centres - inputs.half_width).abs() * inputs.is_item
+        queries, items = inputs.is_query.sum(1), inputs.is_item.sum(1)  # [batch]
+        anchor_error = (query_errors.sum(1) + item_errors.sum(1)) / (queries + items)
+        total: Tensor = loss + config.anchor_weight * (anchor_error * queries).sum()
+        return total
 
-    def _positions(self, each: Window, found: dict[str, Array]) -> dict[str, Array]:
-        assert each.centres is not None
-        bins = torch.from_numpy(found["bins"]).softmax(1).numpy()
+    def _verdict(self, window: Window, padded: dict[str, Array]) -> Verdict:
+        matrix = window.matrix
+        if window.centres is None:
+            return Verdict(matrix.pairs(score=padded["pointer"], relevance=padded["relevance"]))
+        queries, items = map(slice, matrix.prior.shape)
+        bins = softmax(padded["bins"][queries], 1)
         columns = {
-            "position" if self.config.position == "regression" else "regression_position": found["position"],
+            "position" if self.config.position == "regression" else "regression_position": padded["position"][queries],
             "bin_position": ((bins.cumsum(1) < 0.5).sum(1) + 0.5) / self.config.bins,
             "bin_probability": bins.max(1),
         }
         if self.config.anchor_weight:
-            guesses, anchors = np.split(found["anchors"], [len(each.matrix.queries)])
-            ends = each.centres + each.half_width
-            columns["anchored_position"] = np.interp(guesses, np.r_[0, np.sort(anchors), 1], np.r_[0, ends, 1])
-        return columns
+            anchors, ends = np.sort(padded["item_anchors"][items]), window.centres + window.half_width
+            guesses = padded["query_anchors"][queries]
+            columns["anchored_position"] = np.interp(guesses, np.r_[0, anchors, 1], np.r_[0, ends, 1])
+        return Verdict(matrix.pairs(score=padded["pointer"]), pd.DataFrame(columns, matrix.queries))
 
 
 def _similar_groups(distributions: Array, size: int, rng: np.random.Generator | None) -> Iterator[Array]:
@@ -234,14 +212,3 @@ def _similar_groups(distributions: Array, size: int, rng: np.random.Generator | 
         members = free[np.argsort(-overlap[free[0], free], kind="stable")[:size]]
         yield np.sort(members)
         free = free[~np.isin(free, members)]
-
-
-def _fourier_features(positions: Tensor) -> Tensor:
-    angles = positions[:, None] * torch.pi * 2.0 ** torch.arange(-1, FREQUENCIES - 1, device=positions.device)
-    return torch.cat([angles.sin(), angles.cos()], 1)
-
-
-def _zero_init(layer: nn.Linear) -> nn.Linear:
-    for weight in layer.parameters():
-        nn.init.zeros_(weight)
-    return layer

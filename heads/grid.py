@@ -3,32 +3,33 @@
 from collections.abc import Iterable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt, model_validator
-from scipy.ndimage import gaussian_filter1d
 from torch import Tensor
 
-from rankstack.core import ordered
-from rankstack.core.arrays import Array
-from rankstack.core.data import SIDES, RankingSet
+from rankstack.backbones.batching import by_area
+from rankstack.backbones.devices import is_gpu, to_device
+from rankstack.core.arrays import Array, stack_padded
+from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
 from rankstack.core.files import read_json, write_json
-from rankstack.core.scores import Scores
 from rankstack.core.settings import Share
 from rankstack.core.shard import Shard
-from rankstack.heads.base import Batch, HeadConfig, Loss, Process, Reranker, Setup, Slate, Verdict, matrix_loss
-from rankstack.heads.grid_network import GridNetwork, Inputs, Outputs, Sizes, TransformerGridNetwork
+from rankstack.heads.base import Batch, HeadConfig, Loss, Process, Reranker, Setup, Slate, Verdict
+from rankstack.heads.grid_inputs import Inputs, Sources, inputs_of
+from rankstack.heads.grid_network import GridNetwork, Outputs, Sizes, TransformerGridNetwork
 from rankstack.heads.pool_encoder import PoolEncoderShape
-from rankstack.heads.score_matrix import ScoreMatrix, sibling_groups
+from rankstack.heads.score_matrix import ScoreMatrix, Targets, sibling_groups
 
 SIZES = "grid.json"
-FLOOR = 1e-6
-SHARPNESSES = (8, 24)
-BASELINE_COSINE = 0.3  # about the cosine of two unrelated texts of one pool
+# The most pairs in one matrix. Memory grows with them, so more siblings than that are read in groups.
+MOST_PAIRS_TO_TRAIN, MOST_PAIRS_TO_SCORE = 2**15, 2**18
+PAIRS_A_TOKEN = 16  # a micro-batch's budget of padded pairs, by runtime.batch_tokens
+CPU_PASS_COST = 1000  # the padded pairs that take a CPU as long as one more pass does
 
 
 class GridConfig(HeadConfig):
@@ -78,18 +79,44 @@ class GridConfig(HeadConfig):
         return self.vectors
 
 
+class MicroBatch(NamedTuple):
+    """Matrices that the network reads in one pass."""
+
+    matrices: list[ScoreMatrix]
+    inputs: Inputs  # on the host
+
+
+class Truth(NamedTuple):
+    targets: Targets
+    places: Any  # [batch, items]: each item's place in its ordered pool
+    pool_sizes: Any  # [batch, 1]
+
+    @classmethod
+    def of(cls, data: RankingSet, matrices: Sequence[ScoreMatrix]) -> Self:
+        if not data.ordered:
+            return cls(Targets.of(data, matrices), np.empty(0), np.empty(0))
+        places, sizes = zip(*(data.places(matrix.items) for matrix in matrices), strict=True)
+        return cls(Targets.of(data, matrices), stack_padded(places), stack_padded(sizes)[:, :1])
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(self.targets.to(device), to_device(self.places, device), to_device(self.pool_sizes, device))
+
+
 class Grid(Reranker[GridConfig]):
     Config: ClassVar[type[GridConfig]] = GridConfig
+    version = 2
     needs_answer = False
 
     def __init__(self, config: GridConfig, setup: Setup, own_dimensions: int = 0) -> None:
         """A subclass may add vectors of its own, with `own_dimensions`, to those of earlier stages."""
         super().__init__(config, setup)
-        self.stages = list(dict.fromkeys([config.input, *config.features, *config.vectors]))
+        features = list(dict.fromkeys([config.input, *config.features, *config.vectors]))
+        self.sources = Sources(features, config.hints, config.vectors, only_cosines=config.vector_dropout == 1)
+        self.runtime = setup.runtime
         if setup.training:
             query, item = setup.training.data.labels.iloc[0][["query", "item"]].astype(int)
-            example = self._inputs(setup.training, ScoreMatrix.of([Slate(query, np.array([item]), np.ones(1))]))
-            sizes = Sizes.of(example, setup.training.data.ordered)
+            example = ScoreMatrix.of([Slate(query, np.array([item]), np.ones(1))])
+            sizes = Sizes.of(inputs_of(setup.training, example, self.sources), setup.training.data.ordered)
             self.sizes = sizes._replace(vectors=sizes.vectors + own_dimensions)
         elif setup.start and (setup.start / SIZES).is_file():
             self.sizes = Sizes(**read_json(setup.start / SIZES))
@@ -98,18 +125,25 @@ class Grid(Reranker[GridConfig]):
         networks = torch.nn.ModuleList(self._network() for _ in range(config.members))
         self.networks = self.own_layers(networks, setup)
 
+    @property
+    def batch_pairs(self) -> int:
+        """It follows a backbone's budget, which is halved when memory runs out."""
+        return PAIRS_A_TOKEN * min(each.batch_tokens for each in (self.runtime, *self.transformers()))
+
     def losses(self, batch: Batch, process: Process) -> list[Loss]:
+        def loss(inputs: Inputs, truth: Truth) -> Tensor:
+            return process.mean(self._loss(inputs.to(self.device), truth), len(batch.slates))
+
         data = batch.shard.data
-
-        def loss(matrix: ScoreMatrix, inputs: Inputs) -> Tensor:
-            return process.mean(self._loss(data, matrix, inputs), len(batch.slates))
-
-        matrices = map(ScoreMatrix.of, process.share(sibling_groups(data, batch.slates)))
-        return [partial(loss, matrix, self._inputs(batch.shard, matrix)) for matrix in matrices]
+        matrices = process.share(matrices_of(data, batch.slates, MOST_PAIRS_TO_TRAIN))
+        micro_batches = self._micro_batches(batch.shard, matrices)
+        return [partial(loss, each.inputs, Truth.of(data, each.matrices)) for each in micro_batches]
 
     def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict:
-        matrices = list(map(ScoreMatrix.of, sibling_groups(shard.data, slates)))
-        return self._verdict(shard.data, matrices, map(partial(self._inputs, shard), matrices))
+        micro_batches = self._micro_batches(shard, matrices_of(shard.data, slates, MOST_PAIRS_TO_SCORE))
+        return Verdict.concat(
+            self._verdict(shard.data, each.matrices, each.inputs.to(self.device)) for each in micro_batches
+        )
 
     def save(self, folder: Path) -> None:
         self.save_layers(self.networks, folder)
@@ -123,123 +157,69 @@ class Grid(Reranker[GridConfig]):
             return TransformerGridNetwork(*grid, shape)
         return GridNetwork(*grid)
 
-    def _loss(self, data: RankingSet, matrix: ScoreMatrix, inputs: Inputs) -> Tensor:
+    def _micro_batches(self, shard: Shard, matrices: Sequence[ScoreMatrix]) -> Iterable[MicroBatch]:
+        """A GPU takes about as long over a small pass as over a full one, so it gets as few as the budget allows."""
+        most_padding = self.batch_pairs if is_gpu(self.device) else CPU_PASS_COST
+        for group in by_area([matrix.prior.shape for matrix in matrices], self.batch_pairs, most_padding):
+            own = [matrices[index] for index in group]
+            yield MicroBatch(own, Inputs.stack([inputs_of(shard, matrix, self.sources) for matrix in own]))
+
+    def _loss(self, inputs: Inputs, truth: Truth) -> Tensor:
         """Summed over the queries, and averaged over the members."""
-        return torch.stack([self._network_loss(data, matrix, outputs) for outputs in self._read(inputs)]).mean()
+        truth = truth.to(self.device)
+        return torch.stack([self._member_loss(inputs, network(inputs), truth) for network in self.networks]).mean()
 
-    def _network_loss(self, data: RankingSet, matrix: ScoreMatrix, outputs: Outputs) -> Tensor:
-        loss = matrix_loss(outputs.pointer, matrix.slates, matrix.items)
-        if not data.ordered:
+    def _member_loss(self, inputs: Inputs, outputs: Outputs, truth: Truth) -> Tensor:
+        targets = truth.targets
+        loss = targets.ranking_loss(outputs.pointer)
+        if not self.sizes.ordered:
             return loss
-        (places, counts), truth = data.places(matrix.items), matrix.positions(data)
-        loss = loss + self._order_loss(outputs, self.tensor(truth * counts[0]), self.tensor(places))
-        if outputs.position is None:
-            return loss
-        return loss + self.config.regression_weight * (outputs.position - self.tensor(truth)).abs().sum()
+        errors = self._order_errors(inputs, outputs, truth)  # [batch, queries]
+        if outputs.position is not None:
+            errors = errors + self.config.regression_weight * (outputs.position - targets.positions).abs()
+        return loss + targets.real(errors).sum()
 
-    def _verdict(self, data: RankingSet, matrices: Sequence[ScoreMatrix], inputs: Iterable[Inputs]) -> Verdict:
-        pairs, positions = [], []
-        for matrix, own in zip(matrices, inputs, strict=True):
-            members = self._read(own)
-            probability = torch.stack([each.pointer.softmax(1) for each in members]).mean(0)
-            pairs.append(matrix.pairs(score=probability.clamp(min=1e-30).log().cpu().numpy()))
-            if data.ordered:
-                before = torch.stack([each.before.sigmoid() for each in members]).mean(0)
-                order = torch.stack([each.order.sigmoid() for each in members]).mean(0)
-                columns, inside = _decode(*(each.cpu().numpy() for each in (probability, before, order)))
-                place, count = data.places(matrix.items[columns])
-                positions.append(pd.DataFrame({"position": (place + inside) / count}, index=matrix.queries))
-        return Verdict(pd.concat(pairs), pd.concat(positions) if positions else None)
-
-    def _read(self, inputs: Inputs) -> list[Outputs]:
-        placed = Inputs(*(tensor.to(self.device) for tensor in inputs))
-        return [network(placed) for network in self.networks]
-
-    def _order_loss(self, outputs: Outputs, truth: Tensor, places: Tensor) -> Tensor:
-        """`truth` is each query's position, counted in items."""
+    def _order_errors(self, inputs: Inputs, outputs: Outputs, truth: Truth) -> Tensor:
         bce = partial(torch.nn.functional.binary_cross_entropy_with_logits, reduction="none")
-        is_before = truth[:, None] < places + 1  # [queries, items]
+        places = truth.targets.positions * truth.pool_sizes  # [batch, queries], counted in items
+        own, others, is_item = places[:, :, None], places[:, None], inputs.is_item[:, None]
+
+        is_before = own < truth.places[:, None] + 1  # [batch, queries, items]
         # Each item on the wrong side is one inversion, so these are summed, and only scaled down a little.
-        before = bce(outputs.before, is_before.float()).sum() / len(places) ** 0.5
-        share_an_item = (truth.floor()[:, None] == truth.floor()) & (truth[:, None] != truth)  # [queries, queries]
-        errors = bce(outputs.order, (truth[:, None] < truth).float()) * share_an_item
-        order = errors.sum(1) / share_an_item.sum(1).clamp(min=1)
-        loss: Tensor = self.config.before_weight * before + self.config.order_weight * order.sum()
-        return loss
+        before = (bce(outputs.before, is_before.float()) * is_item).sum(2) / is_item.sum(2).sqrt()
 
-    def _inputs(self, shard: Shard, matrix: ScoreMatrix) -> Inputs:
-        data = shard.data
-        queries = _signed_log(data.numbers("query").to_numpy()[data.rows("query", matrix.queries)])
-        items = _signed_log(data.numbers("item").to_numpy()[data.rows("item", matrix.items)])
-        if data.ordered:
-            place, count = data.places(matrix.items)
-            items = np.column_stack([items, ordered.centres(data, matrix.items), place == 0, place == count - 1])
-        query_vectors, item_vectors = (
-            [shard.inputs[name].vectors(side, keys) for name in self.config.vectors]
-            for side, keys in zip(SIDES, (matrix.queries, matrix.items), strict=True)
+        share_an_item = (own.floor() == others.floor()) & (own != others) & inputs.is_query[:, None]
+        errors = bce(outputs.order, (own < others).float()) * share_an_item  # [batch, queries, queries]
+        order = errors.sum(2) / share_an_item.sum(2).clamp(min=1)
+        weighted: Tensor = self.config.before_weight * before + self.config.order_weight * order
+        return weighted
+
+    def _verdict(self, data: RankingSet, matrices: Sequence[ScoreMatrix], inputs: Inputs) -> Verdict:
+        def mean(members: Iterable[Tensor]) -> Array:
+            return torch.stack(list(members)).mean(0).cpu().numpy()
+
+        members = [network(inputs) for network in self.networks]
+        probabilities = mean(each.pointer.softmax(2) for each in members)
+        scores = np.log(probabilities.clip(1e-30))
+        pairs = pd.concat(matrix.pairs(score=own) for matrix, own in zip(matrices, scores, strict=True))
+        if not data.ordered:
+            return Verdict(pairs)
+        befores, orders = (
+            mean(each.before.sigmoid() for each in members),
+            mean(each.order.sigmoid() for each in members),
         )
-        cosines = [each @ each.T for each in query_vectors]
-        similarities = [np.sqrt(matrix.prior) @ np.sqrt(matrix.prior).T, *cosines]
-        neighbours = [_neighbour_weights(each, sharpness) for each in cosines for sharpness in SHARPNESSES]
-        cells = [
-            each for name in self.stages for each in _channels(matrix, shard.inputs[name], neighbours, data.ordered)
-        ]
-        cells += [each for name in self.config.hints for each in _hint(matrix, shard.inputs[name], data.ordered)]
-        if self.config.vector_dropout == 1:
-            query_vectors = item_vectors = []
-        difference = np.sign(queries[:, None] - queries)
-        arrays = Inputs(
-            prior=np.log(matrix.prior.clip(FLOOR)),
-            cells=np.stack(cells, -1),
-            queries=queries,
-            items=items,
-            query_pairs=np.dstack(
-                [
-                    *(4 * each for each in (*similarities, *neighbours)),
-                    np.eye(len(queries)),
-                    difference,
-                    difference == 0,
-                ]
-            ),
-            query_vectors=np.hstack([np.empty((len(queries), 0)), *query_vectors]),
-            item_vectors=np.hstack([np.empty((len(items), 0)), *item_vectors]),
-        )
-        return Inputs(*(torch.from_numpy(array.astype(np.float32)) for array in arrays))
+        positions = []
+        for matrix, probability, before, order in zip(matrices, probabilities, befores, orders, strict=True):
+            queries, items = map(slice, matrix.prior.shape)
+            columns, inside = _decode(probability[queries, items], before[queries, items], order[queries, queries])
+            place, count = data.places(matrix.items[columns])
+            positions.append((place + inside) / count)
+        index = np.concatenate([matrix.queries for matrix in matrices])
+        return Verdict(pairs, pd.DataFrame({"position": np.concatenate(positions)}, index))
 
 
-def _neighbour_weights(cosines: Array, sharpness: float) -> Array:
-    """Weights over the other queries, by similarity. They add up to less than 1 where none is similar."""
-    weights = np.exp(sharpness * (cosines - BASELINE_COSINE)) * (1 - np.eye(len(cosines)))
-    return np.asarray(weights / (1 + weights.sum(1, keepdims=True)))
-
-
-def _tables(matrix: ScoreMatrix, scores: Scores) -> tuple[Array, Array, Array, Array]:
-    """A stage's probabilities, their logarithms, its own scores, and the logarithms standardised in each row."""
-    probability, raw = matrix.dense(scores.pairs, "probability", "score")  # [queries, items]
-    logs = np.log(probability.clip(FLOOR))
-    standard = (logs - logs.mean(1, keepdims=True)) / (logs.std(1, keepdims=True) + 0.1) / 2
-    return probability, logs / 5, 4 * _signed_log(raw), standard
-
-
-def _hint(matrix: ScoreMatrix, scores: Scores, is_ordered: bool) -> list[Array]:
-    probability, _, raw, standard = _tables(matrix, scores)
-    return [raw, standard, standard - standard.max(0), *([probability.cumsum(1) - 0.5] if is_ordered else [])]
-
-
-def _channels(matrix: ScoreMatrix, scores: Scores, neighbours: list[Array], is_ordered: bool) -> list[Array]:
-    """One stage's scores of each pair, and of the same item for similar queries. Each is [queries, items]."""
-    probability, logs, raw, standard = _tables(matrix, scores)
-    channels = [probability, logs, raw, standard, standard - standard.max(0), standard - standard.mean(0)]
-    channels += [weights @ standard for weights in neighbours]
-    if is_ordered:
-        reached = probability.cumsum(1) - 0.5
-        channels += [reached, *(weights @ reached for weights in neighbours)]
-        channels += [2 * gaussian_filter1d(standard, width, mode="nearest") for width in (1.5, 4)]
-    return channels
-
-
-def _signed_log(numbers: Array) -> Array:
-    return np.asarray(np.nan_to_num(np.sign(numbers) * np.log1p(np.abs(numbers))) / 2)
+def matrices_of(data: RankingSet, slates: Sequence[Slate], most_pairs: int) -> list[ScoreMatrix]:
+    return [part for siblings in sibling_groups(data, slates) for part in ScoreMatrix.of(siblings).split(most_pairs)]
 
 
 def _decode(probability: Array, before: Array, order: Array) -> tuple[Array, Array]:

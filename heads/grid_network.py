@@ -1,30 +1,22 @@
 """The grid's layers. They treat queries as a set, and items as a set or a sequence."""
 
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
+from rankstack.heads.grid_inputs import Inputs
 from rankstack.heads.pool_encoder import CELL_CHANNELS, PAIR_CHANNELS, PoolEncoder, PoolEncoderShape
+from rankstack.heads.score_matrix import masked
 
 HEADS = 4
 PAIR_WIDTH = 16
 
 
-class Inputs(NamedTuple):
-    prior: Any  # [queries, items]: the earlier log-probabilities
-    cells: Any  # [queries, items, channels]
-    queries: Any  # [queries, numbers]
-    items: Any  # [items, numbers]
-    query_pairs: Any  # [queries, queries, channels]
-    query_vectors: Any  # [queries, dimensions]
-    item_vectors: Any  # [items, dimensions]
-
-
 class Outputs(NamedTuple):
-    pointer: Tensor  # [queries, items]: logits over the items
-    before: Tensor  # [queries, items]: logits that the query comes before each item's end
-    order: Tensor  # [queries, queries]: logits that the row's query comes first, if they share an item
+    pointer: Tensor  # [batch, queries, items]: logits over the items
+    before: Tensor  # [batch, queries, items]: logits that the query comes before each item's end
+    order: Tensor  # [batch, queries, queries]: logits that the row's query comes first, if they share an item
     similarity: Tensor | None = None  # with a transformer, as in `Encoded`
     position: Tensor | None = None  # the same
 
@@ -58,25 +50,28 @@ class Block(nn.Module):
         self.mix = nn.Linear((4 if reach else 2) * width + 4 * HEADS, width)
         self.out = nn.Linear(width, width)
 
-    def forward(self, cells: Tensor, pairs: Tensor) -> tuple[Tensor, Tensor]:
-        normed = self.norm(cells)  # [queries, items, width]
-        queries, items, width = normed.shape
-        pooling = self.guesses(normed).softmax(1)  # [queries, items, heads]
-        rows = self.row((pooling.mT @ normed).flatten(1))  # [queries, width]
-        standing = pooling.cumsum(1) if self.reach else pooling - pooling.amax(0)
-        weights = torch.stack([pooling, standing], -1)  # [queries, items, heads, 2]
-
-        q, k = self.match(rows).view(queries, 2, HEADS, -1).permute(1, 2, 0, 3)  # [heads, queries, width / heads]
-        v = torch.cat([normed.view(queries, items, HEADS, -1), weights], -1)
-        bias = self.pair_bias(pairs).permute(2, 0, 1)  # [heads, queries, queries]
-        attention = (q @ k.mT / width + bias).softmax(-1)
-        attended = torch.einsum("hqs,sihc->qihc", attention, v)
-
-        features = [normed, weights.flatten(2), attended.flatten(2)]
+    def forward(self, cells: Tensor, pairs: Tensor, is_query: Tensor, is_item: Tensor) -> tuple[Tensor, Tensor]:
+        normed = self.norm(cells)  # [batch, queries, items, width]
+        items, width = normed.shape[2:]
+        pooling = masked(self.guesses(normed).mT, is_item[:, None, None]).softmax(3)  # [batch, queries, heads, items]
+        rows = self.row((pooling @ normed).flatten(2))  # [batch, queries, width]
         if self.reach:
-            padded = nn.functional.pad(normed, (0, 0, self.reach, self.reach))
-            features += [padded[:, :items], padded[:, -items:]]  # the columns to the left and to the right
-        hidden = nn.functional.gelu(self.mix(torch.cat(features, -1)) + rows[:, None])
+            standing = pooling.cumsum(3)
+        else:
+            standing = pooling - (pooling * is_query[:, :, None, None]).amax(1, keepdim=True)
+        weights = torch.stack([pooling.mT, standing.mT], -1)  # [batch, queries, items, heads, 2]
+
+        q, k = self.match(rows).unflatten(2, (2, HEADS, -1)).permute(2, 0, 3, 1, 4)  # [batch, heads, queries, …]
+        v = torch.cat([normed.unflatten(3, (HEADS, -1)), weights], -1)
+        bias = self.pair_bias(pairs).permute(0, 3, 1, 2)  # [batch, heads, queries, queries]
+        attention = masked(q @ k.mT / width + bias, is_query[:, None, None]).softmax(3)
+        attended = torch.einsum("bhqs,bsihc->bqihc", attention, v)
+
+        features = [normed, weights.flatten(3), attended.flatten(3)]
+        if self.reach:
+            padded = nn.functional.pad(normed * is_item[:, None, :, None], (0, 0, self.reach, self.reach))
+            features += [padded[:, :, :items], padded[:, :, -items:]]  # the columns to the left and to the right
+        hidden = nn.functional.gelu(self.mix(torch.cat(features, -1)) + rows[:, :, None])
         return cells + self.out(hidden), rows
 
 
@@ -96,23 +91,21 @@ class GridNetwork(nn.Module):
         self.lateness, self.pair_order = nn.Linear(2 * width, 1), nn.Linear(PAIR_WIDTH, 1)
 
     def forward(self, inputs: Inputs) -> Outputs:
-        query, query_key = self.query(self._features(inputs.queries, inputs.query_vectors)).chunk(2, 1)
-        item, item_key = self.item(self._features(inputs.items, inputs.item_vectors)).chunk(2, 1)
-        cells = (
-            self.cell(inputs.cells) + query[:, None] + item + query_key[:, None] * item_key
-        )  # [queries, items, width]
+        query, query_key = self.query(self._features(inputs.queries, inputs.query_vectors))[:, :, None].chunk(2, 3)
+        item, item_key = self.item(self._features(inputs.items, inputs.item_vectors))[:, None].chunk(2, 3)
+        cells = self.cell(inputs.cells) + query + item + query_key * item_key  # [batch, queries, items, width]
         pairs = self.pair(inputs.query_pairs)
         for block in self.blocks:
-            cells, rows = block(cells, pairs)
+            cells, rows = block(cells, pairs, inputs.is_query, inputs.is_item)
 
         pointer, before = self.readout(cells).unbind(-1)
-        pointer = pointer + self.trust * inputs.prior
-        before = before + pointer.softmax(1).cumsum(1).logit(1e-4)
-        order = self.pair_order(pairs)[..., 0] - self.lateness(torch.cat([rows, query], 1))
-        return Outputs(pointer, before, order - order.T)
+        pointer = masked(pointer + self.trust * inputs.prior, inputs.is_item[:, None])
+        before = before + pointer.softmax(2).cumsum(2).logit(1e-4)
+        order = self.pair_order(pairs)[..., 0] - self.lateness(torch.cat([rows, query[:, :, 0]], 2))
+        return Outputs(pointer, before, order - order.mT)
 
     def _features(self, numbers: Tensor, vectors: Tensor) -> Tensor:
-        return torch.cat([numbers.new_ones(len(numbers), 1), numbers, self.dropout(vectors) * self.vector_scale], 1)
+        return torch.cat([nn.functional.pad(numbers, (1, 0), value=1), self.dropout(vectors) * self.vector_scale], 2)
 
 
 class TransformerGridNetwork(nn.Module):
@@ -128,8 +121,7 @@ class TransformerGridNetwork(nn.Module):
         self.grid.vector_scale = 0.5  # states are not unit vectors
 
     def forward(self, inputs: Inputs) -> Outputs:
-        vectors = torch.cat([inputs.query_vectors, inputs.item_vectors])
-        encoded = self.encoder(vectors, inputs.queries, inputs.items, inputs.prior)
+        encoded = self.encoder(inputs)
         widened = inputs._replace(
             prior=(inputs.prior + encoded.similarity) / 2,
             cells=torch.cat([inputs.cells, encoded.cells], -1),

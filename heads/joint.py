@@ -4,24 +4,34 @@ from collections.abc import Sequence
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 import torch
 from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint as recomputed
 
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.embedder import Embedder, Pooling
 from rankstack.backbones.tokenizer import Tokens
-from rankstack.core.arrays import Array
+from rankstack.core.arrays import Array, stack_padded
 from rankstack.core.data import SIDES, RankingSet
 from rankstack.core.shard import Shard
 from rankstack.core.templates import Template
-from rankstack.heads.base import Batch, Loss, Process, Setup, Slate, TextHeadConfig, Verdict, matrix_loss
-from rankstack.heads.grid import Grid, GridConfig
-from rankstack.heads.grid_network import Inputs, Outputs
-from rankstack.heads.score_matrix import ScoreMatrix, sibling_groups
+from rankstack.heads.base import Batch, Loss, Process, Setup, Slate, TextHeadConfig, Verdict
+from rankstack.heads.grid import (
+    MOST_PAIRS_TO_SCORE,
+    MOST_PAIRS_TO_TRAIN,
+    Grid,
+    GridConfig,
+    MicroBatch,
+    Truth,
+    matrices_of,
+)
+from rankstack.heads.grid_inputs import Inputs
+from rankstack.heads.grid_network import Outputs
+from rankstack.heads.score_matrix import ScoreMatrix
 
 
 class JointConfig(TextHeadConfig, GridConfig):
@@ -46,6 +56,14 @@ class JointConfig(TextHeadConfig, GridConfig):
         self.embedder(checkpoint)
 
 
+class Texts(NamedTuple):
+    """Each query and each item of some matrices, once."""
+
+    queries: Array  # ascending
+    items: Array  # ascending
+    sequences: list[Tokens]  # the queries', then the items'
+
+
 class Joint(Grid):
     Config: ClassVar[type[JointConfig]] = JointConfig
     config: JointConfig
@@ -59,61 +77,71 @@ class Joint(Grid):
 
     def losses(self, batch: Batch, process: Process) -> list[Loss]:
         data = batch.shard.data
-        matrices = list(map(ScoreMatrix.of, process.share(sibling_groups(data, batch.slates))))
+        matrices = process.share(matrices_of(data, batch.slates, MOST_PAIRS_TO_TRAIN))
         if not matrices:
             return []
-        inputs, (sequences, rows) = [self._inputs(batch.shard, each) for each in matrices], self._texts(data, matrices)
+        micro_batches = [(each, Truth.of(data, each.matrices)) for each in self._micro_batches(batch.shard, matrices)]
+        texts = self._texts(data, matrices)
+        sequences = texts.sequences
         if self.config.token_dropout:
             sequences = [_thinned(tokens, self.config.token_dropout, batch.rng) for tokens in sequences]
+        # One backward pass serves the encoder, so all micro-batches' activations are held unless they are recomputed.
+        recomputes = sum(each.inputs.prior.size for each, _ in micro_batches) > self.batch_pairs
+
+        def term(vectors: Tensor, micro_batch: MicroBatch, truth: Truth) -> Tensor:
+            return self._loss(self._with_vectors(micro_batch, texts, vectors), truth)
 
         def loss() -> Tensor:
-            terms = map(partial(self._loss, data), matrices, self._with_vectors(inputs, sequences, rows))
-            return process.mean(torch.stack(list(terms)).sum(), len(batch.slates))
+            vectors = self.embedder(sequences)
+            run = partial(recomputed, term, use_reentrant=False) if recomputes else term
+            return process.mean(torch.stack([run(vectors, *each) for each in micro_batches]).sum(), len(batch.slates))
 
         return [loss]
 
     def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict:
-        matrices = list(map(ScoreMatrix.of, sibling_groups(shard.data, slates)))
-        inputs = [self._inputs(shard, each) for each in matrices]
-        return self._verdict(shard.data, matrices, self._with_vectors(inputs, *self._texts(shard.data, matrices)))
+        matrices = matrices_of(shard.data, slates, MOST_PAIRS_TO_SCORE)
+        texts = self._texts(shard.data, matrices)
+        vectors = self.embedder(texts.sequences)
+        return Verdict.concat(
+            self._verdict(shard.data, each.matrices, self._with_vectors(each, texts, vectors))
+            for each in self._micro_batches(shard, matrices)
+        )
 
     def prompts(self, data: RankingSet, slates: Sequence[Slate]) -> list[Tokens]:
-        return self._texts(data, [ScoreMatrix.of([slate]).select(np.arange(1)) for slate in slates])[0]
+        return self._texts(data, [ScoreMatrix.of([slate]).select(np.arange(1)) for slate in slates]).sequences
 
     def save(self, folder: Path) -> None:
         self.embedder.save(folder)
         super().save(folder)
 
-    def _network_loss(self, data: RankingSet, matrix: ScoreMatrix, outputs: Outputs) -> Tensor:
+    def _member_loss(self, inputs: Inputs, outputs: Outputs, truth: Truth) -> Tensor:
         assert outputs.similarity is not None
-        as_a_retriever = matrix_loss(outputs.similarity, matrix.slates, matrix.items)
-        return super()._network_loss(data, matrix, outputs) + self.config.similarity_weight * as_a_retriever
+        as_a_retriever = truth.targets.ranking_loss(outputs.similarity)
+        return super()._member_loss(inputs, outputs, truth) + self.config.similarity_weight * as_a_retriever
 
-    def _texts(self, data: RankingSet, matrices: Sequence[ScoreMatrix]) -> tuple[list[Tokens], Array]:
-        """Each query and item once, and which of them each matrix has: its queries, then its items."""
-        queries = np.concatenate([each.queries for each in matrices])
+    def _texts(self, data: RankingSet, matrices: Sequence[ScoreMatrix]) -> Texts:
+        queries = np.unique(np.concatenate([each.queries for each in matrices]))
         items = np.unique(np.concatenate([each.items for each in matrices]))
         sequences = [
             tokens
             for side, keys in zip(SIDES, (queries, items), strict=True)
             for tokens in self.embedder.tokenise(self.templates[side].own_drafts(data, keys), side)
         ]
-        rows = [
-            (queries.searchsorted(each.queries), len(queries) + items.searchsorted(each.items)) for each in matrices
-        ]
-        return sequences, np.concatenate([side for both in rows for side in both])
+        return Texts(queries, items, sequences)
 
-    def _with_vectors(self, inputs: Sequence[Inputs], sequences: list[Tokens], rows: Array) -> list[Inputs]:
-        """The encoder's vectors join any that earlier stages kept."""
-        sizes = [size for each in inputs for size in each.prior.shape]
-        vectors = self.embedder(sequences).index_select(0, self.tensor(rows, torch.long)).split(sizes)
-        return [
-            each._replace(
-                query_vectors=torch.cat([each.query_vectors.to(self.device), queries], 1),
-                item_vectors=torch.cat([each.item_vectors.to(self.device), items], 1),
-            )
-            for each, queries, items in zip(inputs, vectors[::2], vectors[1::2], strict=True)
-        ]
+    def _with_vectors(self, micro_batch: MicroBatch, texts: Texts, vectors: Tensor) -> Inputs:
+        """The encoder's `vectors` of the `texts` join any that earlier stages kept."""
+
+        def gathered(rows: list[Array]) -> Tensor:
+            return torch.nn.functional.embedding(self.tensor(stack_padded(rows), torch.long), vectors)
+
+        matrices, inputs = micro_batch.matrices, micro_batch.inputs.to(self.device)
+        queries = gathered([texts.queries.searchsorted(each.queries) for each in matrices])
+        items = gathered([len(texts.queries) + texts.items.searchsorted(each.items) for each in matrices])
+        return inputs._replace(
+            query_vectors=torch.cat([inputs.query_vectors, queries], 2),
+            item_vectors=torch.cat([inputs.item_vectors, items], 2),
+        )
 
 
 def _thinned(tokens: Tokens, share: float, rng: np.random.Generator) -> Tokens:

@@ -10,14 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rankstack.backbones.batching import pad
 from rankstack.backbones.checkpoint import Checkpoint
+from rankstack.backbones.devices import to_device
 from rankstack.backbones.engines import load_engine
 from rankstack.backbones.engines.decoder import Decoder
 from rankstack.backbones.engines.transformers import Transformer
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
-from rankstack.core.arrays import Array, chunks
+from rankstack.core.arrays import Array, chunks, stack_padded
 from rankstack.core.errors import UserError
 from rankstack.core.templates import Draft
 from rankstack.heads.base import Loss, Process, Trainable
@@ -42,9 +42,9 @@ class TokenPredictor(Trainable[Texts]):
         raise NotImplementedError
 
     def logits(self, inputs: dict[str, Tensor], wanted: Tensor) -> Tensor:
-        """At the positions where the mask `wanted` holds: [positions, vocabulary]."""
+        """At the `wanted` places of the flattened batch: [places, vocabulary]."""
         logits: Tensor = self.backbone.model(**inputs).logits
-        return logits[wanted]
+        return _at(logits, wanted)
 
     def losses(self, batch: Texts, process: Process) -> list[Loss]:
         examples = self.examples(batch)
@@ -53,11 +53,13 @@ class TokenPredictor(Trainable[Texts]):
 
         def loss(chosen: list[tuple[Array, Array]]) -> Tensor:
             def forward(group: Array) -> Tensor:
-                targets = pad([chosen[row][1] for row in group], IGNORED, backbone.device)
+                targets = [chosen[row][1] for row in group]
+                has_target = stack_padded([each != IGNORED for each in targets])  # [batch, tokens]
                 inputs = backbone.inputs([Tokens(chosen[row][0].tolist()) for row in group])
                 with backbone.runtime.autocast():
-                    logits = self.logits(inputs, targets != IGNORED)
-                return torch.nn.functional.cross_entropy(logits.float(), targets[targets != IGNORED], reduction="sum")
+                    logits = self.logits(inputs, to_device(np.flatnonzero(has_target), backbone.device))
+                expected = to_device(stack_padded(targets)[has_target], backbone.device)
+                return torch.nn.functional.cross_entropy(logits.float(), expected, reduction="sum")
 
             _, sums = backbone.in_micro_batches([len(ids) for ids, _ in chosen], forward)
             return process.mean(torch.stack(sums).sum(), count)
@@ -82,7 +84,7 @@ class MaskedLanguageModel(TokenPredictor):
         def on_probes(logits: Callable[[dict[str, Tensor], Tensor], Tensor], probes: Sequence[Tokens]) -> Tensor:
             inputs = self.backbone.inputs(probes)
             with self.backbone.runtime.autocast():
-                return logits(inputs, inputs["attention_mask"].bool())
+                return logits(inputs, inputs["attention_mask"].flatten().nonzero()[:, 0])
 
         fast, plain = partial(on_probes, self._partial_logits), partial(on_probes, super().logits)
         self._projects = runtime.fast_paths and self.backbone.agrees("a partial output layer", fast, plain)
@@ -106,7 +108,7 @@ class MaskedLanguageModel(TokenPredictor):
     def _partial_logits(self, inputs: dict[str, Tensor], wanted: Tensor) -> Tensor:
         # Each architecture names its head differently, but all feed it the encoder's states one by one.
         def keep_wanted(_: object, __: object, output: Any) -> None:
-            output.last_hidden_state = output.last_hidden_state[wanted][None]
+            output.last_hidden_state = _at(output.last_hidden_state, wanted)[None]
 
         with self.backbone.model.base_model.register_forward_hook(keep_wanted):
             logits: Tensor = self.backbone.model(**inputs).logits[0]
@@ -132,4 +134,9 @@ class Reasoner(TokenPredictor):
     def logits(self, inputs: dict[str, Tensor], wanted: Tensor) -> Tensor:
         if not self.backbone.projects:
             return super().logits(inputs, wanted)
-        return self.backbone.project(self.backbone.model.base_model(**inputs).last_hidden_state[wanted])
+        return self.backbone.project(_at(self.backbone.model.base_model(**inputs).last_hidden_state, wanted))
+
+
+def _at(states: Tensor, places: Tensor) -> Tensor:
+    """By index, since a mask would wait for the GPU to count its rows."""
+    return states.flatten(0, 1).index_select(0, places)

@@ -6,6 +6,7 @@ from string import ascii_lowercase, ascii_uppercase
 from typing import Annotated, Self
 
 import numpy as np
+import torch
 from pydantic import Field, PositiveInt, model_validator
 from scipy.special import logsumexp
 from torch import Tensor
@@ -77,7 +78,9 @@ class Listwise(PromptedReranker[ListwiseConfig]):
     def logits(self, sequences: Sequence[list[Tokens]], slates: Sequence[Slate]) -> Sequence[Tensor]:
         letters = self.letter_ids[: max(len(slate.items) for slate in slates)]
         rows = self.backbone.token_logits([prompt for (prompt,) in sequences], letters)
-        return [row[: len(slate.items)] for row, slate in zip(rows, slates, strict=True)]
+        sizes = np.array([len(slate.items) for slate in slates])
+        shown = self.tensor(np.flatnonzero(np.arange(len(letters)) < sizes[:, None]), torch.long)
+        return rows.flatten().index_select(0, shown).split(sizes.tolist())
 
     def losses(self, batch: Batch, process: Process) -> list[Loss]:
         return super().losses(self.shuffled(batch), process)
@@ -117,10 +120,11 @@ class Listwise(PromptedReranker[ListwiseConfig]):
         """Each option's log-probability, averaged over the orders."""
         orders = [[_order(len(slate.items), nth) for nth in range(self.config.orders)] for slate in slates]
         shown = [slate.select(order) for slate, own in zip(slates, orders, strict=True) for order in own]
-        answers = iter(self.logits(self.sequences(shard.data, shown, shard.is_training), shown))
+        logits = self.logits(self.sequences(shard.data, shown, shard.is_training), shown)
+        answers = iter(torch.cat(list(logits)).cpu().split(list(map(len, logits))))  # one wait for the GPU
         averaged = []
         for own in orders:
-            as_ranked = [next(answers).log_softmax(0).cpu().numpy()[np.argsort(order)] for order in own]
+            as_ranked = [next(answers).log_softmax(0).numpy()[np.argsort(order)] for order in own]
             averaged.append(logsumexp(as_ranked, axis=0, b=1 / len(own)))
         return averaged
 

@@ -1,13 +1,14 @@
 """Ranking losses. Every head that ranks a slate takes any of them, through its stage's `loss` setting."""
 
 from abc import abstractmethod
-from typing import Annotated, ClassVar, Literal, NamedTuple
+from typing import Annotated, ClassVar, Literal, NamedTuple, Self
 
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, softplus
 
+from rankstack.backbones.devices import to_device
 from rankstack.core.settings import Affects, Settings, Share
 
 
@@ -18,6 +19,9 @@ class Labels(NamedTuple):
     relevance: Tensor  # the label's grade, and 0 for a negative
     target: Tensor  # the grades as a distribution, mixed with any teacher's. All 0 where no positive is listed
     teacher: Tensor  # the teacher's logits, and NaN where it has scored nothing
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(*(to_device(each, device) for each in self))
 
 
 class RankingLoss(Settings):
@@ -35,6 +39,10 @@ class RankingLoss(Settings):
     @abstractmethod
     def __call__(self, logits: Tensor, labels: Labels) -> Tensor:
         """Each slate's loss, [slates], from `logits`, [slates, items], which are 0 outside `labels.mask`."""
+
+    def summed(self, logits: Tensor, labels: Labels) -> Tensor:
+        """Over the slates, from logits that may be anything outside the mask."""
+        return self(logits.masked_fill(~labels.mask, 0), labels).sum()
 
 
 class Softmax(RankingLoss):

@@ -1,15 +1,22 @@
 """`ScoreMatrix`: sibling queries against one list of items, for heads in which queries see each other."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
+import torch
+from torch import Tensor
 
-from rankstack.core.arrays import Array, Segments
+from rankstack.backbones.devices import to_device
+from rankstack.core.arrays import Array, Segments, stack_padded
 from rankstack.core.data import RankingSet
-from rankstack.heads.base import Slate
+from rankstack.heads.base import Slate, columns_of, labels_of
+from rankstack.heads.losses import Labels, RankingLoss
+
+PADDING_LOGIT = -1e9  # finite, since a learnt weight times infinity has no gradient
 
 
 def sibling_groups(data: RankingSet, slates: Sequence[Slate]) -> list[Sequence[Slate]]:
@@ -20,7 +27,7 @@ def sibling_groups(data: RankingSet, slates: Sequence[Slate]) -> list[Sequence[S
 @dataclass(frozen=True)
 class ScoreMatrix:
     slates: Sequence[Slate]
-    queries: Array
+    queries: Array  # ascending
     items: Array  # ascending, and so in the pool's order
     prior: Array  # [queries, items]: the earlier stage's probabilities
 
@@ -35,21 +42,28 @@ class ScoreMatrix:
     def select(self, columns: Array) -> Self:
         return replace(self, items=self.items[columns], prior=self.prior[:, columns])
 
-    def pairs(self, **matrices: Array) -> pd.DataFrame:
-        """A row for each query and item, with a column for each of these matrices."""
-        keys = {"query": self.queries.repeat(len(self.items)), "item": np.tile(self.items, len(self.queries))}
-        return pd.DataFrame(keys | {name: matrix.ravel() for name, matrix in matrices.items()})
+    def split(self, most_pairs: int) -> Iterator[Self]:
+        """Into matrices of about this size at most. Each has all the items, and queries that favour nearby ones."""
+        count = min(math.ceil(self.prior.size / most_pairs), len(self.queries))
+        for rows in map(np.sort, np.array_split(np.argsort(self.prior.argmax(1), kind="stable"), count)):
+            yield type(self)([self.slates[row] for row in rows], self.queries[rows], self.items, self.prior[rows])
+
+    def pairs(self, **padded: Array) -> pd.DataFrame:
+        """A row for each query and item, with a column for each of these matrices, whose padding is dropped."""
+        queries, items = self.prior.shape
+        keys = {"query": self.queries.repeat(items), "item": np.tile(self.items, queries)}
+        return pd.DataFrame(keys | {name: matrix[:queries, :items].ravel() for name, matrix in padded.items()})
 
     def dense(self, pairs: pd.DataFrame, *names: str) -> Array:
         """These columns of a table of pairs, which is sorted by query: [names, queries, items], 0 where unlisted."""
-        queries = pairs["query"].to_numpy()
-        own = slice(*queries.searchsorted(np.array([self.queries[0], self.queries[-1] + 1], queries.dtype)))
-        queries, items = queries[own], pairs["item"].to_numpy()[own]
-        rows = self.queries.searchsorted(queries)
-        columns = self.items.searchsorted(items).clip(max=len(self.items) - 1)
-        inside = (self.queries[rows] == queries) & (self.items[columns] == items)
+        listed = pairs["query"].to_numpy()
+        starts, ends = listed.searchsorted(np.array([self.queries, self.queries + 1], listed.dtype))
+        rows = np.arange(len(starts)).repeat(ends - starts)
+        own = np.arange(len(rows)) + (ends - (ends - starts).cumsum())[rows]
+        columns = columns_of(pairs["item"].to_numpy()[own], self.items)
+        shown = columns >= 0
         matrices = np.zeros((len(names), *self.prior.shape), np.float32)
-        matrices[:, rows[inside], columns[inside]] = [pairs[name].to_numpy()[own][inside] for name in names]
+        matrices[:, rows[shown], columns[shown]] = [pairs[name].to_numpy()[own[shown]] for name in names]
         return matrices
 
     def positions(self, data: RankingSet) -> Array:
@@ -57,3 +71,40 @@ class ScoreMatrix:
         labelled = data.labels["query"].to_numpy()
         rows = labelled.searchsorted(self.queries.astype(labelled.dtype))
         return np.asarray(data.labels["position"].to_numpy()[rows])
+
+
+class Targets(NamedTuple):
+    """What a padded batch of matrices is to learn: their slates' labels, and where each slate lies in the batch."""
+
+    loss: RankingLoss
+    labels: Labels  # [slates, items]
+    rows: Any  # [slates]: among the batch's rows, padding included
+    positions: Any  # [batch, queries]: the true ones, in an ordered pool
+
+    @classmethod
+    def of(cls, data: RankingSet, matrices: Sequence[ScoreMatrix]) -> Self:
+        slates = [slate for matrix in matrices for slate in matrix.slates]
+        columns = [columns_of(slate.items, matrix.items) for matrix in matrices for slate in matrix.slates]
+        is_pair = stack_padded([np.ones(matrix.prior.shape, bool) for matrix in matrices])  # [batch, queries, items]
+        is_query = is_pair[:, :, 0]
+        positions = stack_padded([each.positions(data) for each in matrices]) if data.ordered else np.empty(0)
+        labels = labels_of(slates, columns, is_pair[is_query])
+        return cls(slates[0].loss, labels, np.flatnonzero(is_query), positions.astype(np.float32))
+
+    def to(self, device: torch.device) -> Self:
+        return type(self)(
+            self.loss, self.labels.to(device), to_device(self.rows, device), to_device(self.positions, device)
+        )
+
+    def real(self, padded: Tensor) -> Tensor:
+        """[batch, queries, …] without its padded queries: [slates, …]."""
+        return padded.flatten(0, 1).index_select(0, self.rows)
+
+    def ranking_loss(self, logits: Tensor) -> Tensor:
+        """The stage's loss, summed over the slates, from [batch, queries, items]."""
+        return self.loss.summed(self.real(logits), self.labels)
+
+
+def masked(logits: Tensor, is_real: Tensor) -> Tensor:
+    """So that padding gets no share of a softmax."""
+    return logits.masked_fill(~is_real, PADDING_LOGIT)

@@ -218,6 +218,10 @@ class BaseStage(ABC, Generic[ConfigT]):
     def fit_templates(self) -> Templates:
         return []
 
+    def trimmed(self, shard: Shard) -> Shard:
+        """The shard without the scores that training won't read."""
+        return shard
+
     def check(self, data: RankingSet, folds: pd.Series) -> None:
         """Refuse training `data`, whose labelled queries have these `folds`, that the stage can't work on."""
 

@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Generic, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rankstack.backbones.devices import is_gpu, to_device
 from rankstack.backbones.runtime import Runtime
 from rankstack.heads.base import AllOutOfMemoryError, BatchT, Loss, Process, Trainable
 
@@ -59,7 +61,7 @@ class DataParallel(Generic[BatchT]):
         self.process.sync_out_of_memory(self.device, failed)
         if self.process.total > 1:
             self._average_gradients()
-        return self.all_reduce_mean(float(total))
+        return float(self.accelerator.reduce(total, "mean"))
 
     def call(self, work: Callable[[], T]) -> T:
         result: T = self.model(work)
@@ -69,10 +71,12 @@ class DataParallel(Generic[BatchT]):
         nn.utils.clip_grad_norm_(weights, max_norm, foreach=True)
 
     def all_reduce_mean(self, value: float) -> float:
-        return float(self.accelerator.reduce(torch.tensor(value, dtype=torch.float64, device=self.device), "mean"))
+        return float(self.accelerator.reduce(to_device(np.float64(value), self.device), "mean"))
 
     def all_reduce_max(self, value: int) -> int:
-        return int(self.accelerator.gather(torch.tensor([int(value)], device=self.device)).max())
+        if self.process.total == 1:  # reading it back would wait for the GPU
+            return int(value)
+        return int(self.accelerator.gather(to_device([int(value)], self.device)).max())
 
     @contextmanager
     def tracking(self, title: str, settings: dict[str, Any]) -> Iterator[Callable[[dict[str, float], int], None]]:
@@ -90,7 +94,8 @@ class DataParallel(Generic[BatchT]):
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "`broadcast_buffers`")  # older torch lacks its successor
             self._parallel = self.accelerator.prepare_model(self.model)
-        if self.process.total == 1:  # DDP would expect the gradient to stay sparse
+        # DDP would expect the gradient to stay sparse, and a GPU would be waited for to find the rows.
+        if self.process.total == 1 and not is_gpu(self.device):
             for backbone in self.model.transformers():
                 _accumulate_sparsely(backbone.model.get_input_embeddings())
 

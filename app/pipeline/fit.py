@@ -17,6 +17,7 @@ from rankstack.pipeline.combinations import Combinations
 from rankstack.pipeline.datasets import Part, TrainingData
 from rankstack.pipeline.folds import Folds, LeftOut
 from rankstack.pipeline.score import Scoring
+from rankstack.pipeline.shared_job import share_job, shared_job
 from rankstack.recipes import registry
 from rankstack.recipes.graph import Graph
 from rankstack.recipes.schema import error_context
@@ -181,8 +182,12 @@ class Fitting(Models):
                 raise UserError("no rows are left to train on, since all repeat or were made from the validation fold.")
             if stage.training_sets:
                 say(f"{job.title}: training on {job.size:,} queries")
-            if stage.distributes and job.runtime.trainer_count > 1:
-                self.launcher.train(name, left_out, result, work)
-            else:
+            if not stage.distributes:
                 stage.fit(job, result)
+            else:
+                share_job(job, stage)
+                if job.runtime.trainer_count > 1:
+                    self.launcher.train(name, left_out, result, work)
+                else:
+                    stage.fit(shared_job(work, job.runtime, job.probe), result)
         job.runtime.free_memory()

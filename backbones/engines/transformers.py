@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from rankstack.backbones.adapters import can_merge, load_adapter, new_adapter, read_adapter_config, save_adapter
 from rankstack.backbones.batching import by_length, in_original_order, pad
 from rankstack.backbones.checkpoint import Checkpoint, quietly
+from rankstack.backbones.devices import is_gpu
 from rankstack.backbones.engines.base import Engine, Output, Reader
 from rankstack.backbones.engines.loading import load_model
 from rankstack.backbones.fastpaths import onednn, unpadded
@@ -24,7 +25,7 @@ from rankstack.core.errors import UserError, out_of_memory
 from rankstack.core.progress import progress, say
 from rankstack.core.templates import UNLIMITED, Piece
 
-PASS_COST = {"cpu": 1 / 32, "cuda": 1 / 4}  # of one more forward pass: as much as padding this share of a full one
+CPU_PASS_COST, GPU_PASS_COST = 1 / 32, 1 / 4  # of one more forward pass: as much as padding this share of a full one
 MOST_PASSES_HELD = 4  # a loss over more tokens than this many budgets always caches gradients
 FEWEST_BATCH_TOKENS = 64
 # Of unlike lengths and with prefixes in common, so that padding and packing both come into play.
@@ -104,11 +105,16 @@ class Transformer(Engine):
     def _speed_up(self, output: Output, trainable: bool) -> None:
         if not self.runtime.fast_paths:
             return
+        on_gpu, dtype = is_gpu(self.device), self.runtime.dtype
+        if on_gpu:  # cuDNN's attention, which recent GPUs prefer, plans anew for each shape, and shapes seldom repeat
+            torch.backends.cuda.enable_cudnn_sdp(False)
         if self.checkpoint.family.unpads:
-            self._unpadded = self._patch("unpadding", partial(unpadded.unpad, self.model, output == "class_logits"))
-        if trainable and not self._unpadded and unpadded.fused_backward_is_slow(self.device.type, self.runtime.dtype):
+            has_flash_attention = on_gpu and dtype != torch.float32 and not self.runtime.is_before_ampere
+            unpad = partial(unpadded.unpad, self.model, output == "class_logits", has_flash_attention)
+            self._unpadded = self._patch("unpadding", unpad)
+        if trainable and not self._unpadded and unpadded.fused_backward_is_slow(self.device, dtype):
             self.model.set_attn_implementation("eager")
-        if self.device.type == "cpu" and self.runtime.dtype == torch.float32 and onednn.is_faster():
+        if not on_gpu and dtype == torch.float32 and onednn.is_faster():
             self._patch("oneDNN", partial(onednn.use_in, self.model))
 
     def _patch(self, name: str, apply: Callable[[], Callable[[], None]]) -> bool:
@@ -183,6 +189,8 @@ class Transformer(Engine):
         }
         if batch[0].segments:
             inputs["token_type_ids"] = pad([each.segments or [] for each in batch], 0, self.device)
+        if self._unpadded:
+            inputs[unpadded.LENGTHS] = torch.tensor([len(each.ids) for each in batch])
         return inputs
 
     def in_micro_batches(
@@ -192,7 +200,8 @@ class Transformer(Engine):
             order = np.argsort(-np.asarray(lengths), kind="stable")
             groups = [order[cut] for cut in chunks(np.asarray(lengths)[order], self.batch_tokens)]
         else:
-            groups = by_length(lengths, self.batch_tokens, int(self.batch_tokens * PASS_COST[self.device.type]))
+            pass_cost = GPU_PASS_COST if is_gpu(self.device) else CPU_PASS_COST
+            groups = by_length(lengths, self.batch_tokens, int(self.batch_tokens * pass_cost))
         if torch.is_grad_enabled():
             return groups, self._with_gradients(groups, forward, sum(lengths))
         results = []

@@ -1,51 +1,84 @@
 """Runs a BERT-like encoder's layers on one flat stream of tokens, so that its matrix products skip the padding.
 
-Only attention needs to know where sequences end. The stream is laid out in buckets of sequences of nearly one
-length, so that attention can view each bucket as an ordinary batch.
+Only attention needs to know where sequences end. A recent GPU has a variable-length kernel for that. Elsewhere the
+stream is laid out in buckets of sequences of nearly one length, so that attention can view each as an ordinary batch.
 """
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import varlen
 
 from rankstack.backbones.batching import by_length
+from rankstack.backbones.devices import is_gpu, to_device
+from rankstack.core.arrays import Array
 
 ATTENTION = "rankstack_unpadded"
-PADDING_A_BUCKET = {"cpu": 48, "cuda": 2048}  # about what one more call to attention costs
+LENGTHS = "sequence_lengths"  # an input on the host. Without it they are read off the mask, which waits for a GPU
+CPU_BUCKET_COST, GPU_BUCKET_COST = 48, 2048  # the padding that takes about as long as one more call to attention
 
 
-@dataclass(frozen=True)
 class Layout:
-    shape: torch.Size  # of the padded batch
-    tokens: Tensor  # where in that batch each token of the stream lies
-    firsts: Tensor  # where in the stream each sequence begins
-    masks: list[Tensor]  # one a bucket: sequences by 1 by 1 by length
+    """Where the stream's tokens lie in the padded batch, and how attention runs over them."""
 
-    @classmethod
-    def of(cls, mask: Tensor) -> "Layout":
-        lengths = mask.sum(1).cpu().numpy()
-        buckets = by_length(lengths, mask.numel(), PADDING_A_BUCKET[mask.device.type])
+    def __init__(self, mask: Tensor, stream: Array) -> None:
+        self.shape = mask.shape  # of the padded batch
+        self.tokens = to_device(stream, mask.device)  # where in that batch each token of the stream lies
+        self.firsts = to_device(np.flatnonzero(stream % mask.shape[1] == 0), mask.device)  # each sequence's start
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scaling: float) -> Tensor:
+        """All are [tokens, heads, head width], except that `query` may have only each sequence's first token."""
+        raise NotImplementedError
+
+
+class Buckets(Layout):
+    def __init__(self, mask: Tensor, lengths: Array) -> None:
+        buckets = by_length(lengths, mask.numel(), GPU_BUCKET_COST if is_gpu(mask.device) else CPU_BUCKET_COST)
         places = [rows[:, None] * mask.shape[1] + np.arange(lengths[rows[0]]) for rows in buckets]
-        stream = np.concatenate(places, axis=None)
-        firsts = np.flatnonzero(stream % mask.shape[1] == 0)
-        tokens = torch.from_numpy(stream).to(mask.device)
-        real = mask.flatten()[tokens].bool().split([each.size for each in places])
-        masks = [each.view(len(rows), 1, 1, -1) for each, rows in zip(real, buckets, strict=True)]
-        return cls(mask.shape, tokens, torch.from_numpy(firsts).to(mask.device), masks)
+        super().__init__(mask, np.concatenate(places, axis=None))
+        real = mask.flatten()[self.tokens].bool().split([each.size for each in places])
+        self.masks = [each.view(len(rows), 1, 1, -1) for each, rows in zip(real, buckets, strict=True)]
 
-    def in_buckets(self, rows: Tensor) -> list[Tensor]:
-        """Split rows that stand for the stream's tokens, or for its sequences."""
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scaling: float) -> Tensor:
+        attended = []
+        for mask, *pieces in zip(self.masks, *map(self._split, (query, key, value)), strict=True):
+            q, k, v = (piece.unflatten(0, (len(mask), -1)).transpose(1, 2) for piece in pieces)
+            if q.requires_grad and fused_backward_is_slow(q.device, q.dtype):
+                weights = ((q * scaling) @ k.mT).masked_fill_(~mask, -torch.inf).softmax(-1)
+                result = torch.nn.functional.dropout(weights, dropout) @ v
+            else:
+                result = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scaling)
+            attended.append(result.transpose(1, 2).flatten(0, 1))
+        return torch.cat(attended)
+
+    def _split(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """Rows that stand for the stream's tokens, or for its sequences."""
         whole = len(rows) == len(self.tokens)
-        return list(rows.split([mask.numel() if whole else len(mask) for mask in self.masks]))
+        return tuple(rows.split([mask.numel() if whole else len(mask) for mask in self.masks]))
 
 
-def unpad(model: Any, first_tokens_only: bool) -> Callable[[], None]:
+class Ragged(Layout):
+    """For FlashAttention's variable-length kernel: no padding, one call, and no plan to make for each new shape."""
+
+    def __init__(self, mask: Tensor, lengths: Array) -> None:
+        super().__init__(mask, np.flatnonzero(np.arange(mask.shape[1]) < lengths[:, None]))
+        self.longest = int(lengths.max())
+        self.bounds = to_device(np.r_[0, lengths.cumsum()].astype(np.int32), mask.device)
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scaling: float) -> Tensor:
+        """The kernel has no dropout, and scales as these models do."""
+        bounds, longest = self.bounds, self.longest
+        if len(query) < len(key):
+            bounds, longest = torch.arange(len(bounds), dtype=bounds.dtype, device=bounds.device), 1
+        return cast(Tensor, varlen.varlen_attn(query, key, value, bounds, self.bounds, longest, self.longest))
+
+
+def unpad(model: Any, first_tokens_only: bool, has_flash_attention: bool = False) -> Callable[[], None]:
     """From outside, the model still takes and gives right-padded batches. Returns a function that undoes it.
 
     A classifier reads only each sequence's first token, so most of its last layer can skip the others.
@@ -58,7 +91,7 @@ def unpad(model: Any, first_tokens_only: bool) -> Callable[[], None]:
     undo.callback(model.set_attn_implementation, model.config._attn_implementation)
     model.set_attn_implementation(ATTENTION)
     restore_shape = _as_batch if first_tokens_only else _unflatten
-    undo.enter_context(encoder.register_forward_pre_hook(_flatten, with_kwargs=True))
+    undo.enter_context(encoder.register_forward_pre_hook(partial(_flatten, has_flash_attention), with_kwargs=True))
     undo.enter_context(encoder.register_forward_hook(restore_shape, with_kwargs=True))
     if first_tokens_only:
         last = encoder.layer[-1].attention
@@ -67,8 +100,13 @@ def unpad(model: Any, first_tokens_only: bool) -> Callable[[], None]:
     return undo.close
 
 
-def _flatten(_: object, args: tuple[Tensor], kwargs: dict[str, Any]) -> tuple[tuple[Tensor], dict[str, Any]]:
-    layout = Layout.of(kwargs["attention_mask"])
+def _flatten(
+    has_flash_attention: bool, encoder: Any, args: tuple[Tensor], kwargs: dict[str, Any]
+) -> tuple[tuple[Tensor], dict[str, Any]]:
+    mask = kwargs["attention_mask"]
+    lengths = (kwargs.pop(LENGTHS) if LENGTHS in kwargs else mask.sum(1).cpu()).numpy()
+    drops_out = encoder.training and encoder.layer[0].attention.self.dropout.p
+    layout = (Ragged if has_flash_attention and is_gpu(mask.device) and not drops_out else Buckets)(mask, lengths)
     return (args[0].flatten(0, 1).index_select(0, layout.tokens)[None],), kwargs | {"attention_mask": layout}
 
 
@@ -103,19 +141,10 @@ def _attend(
     scaling: float,
     **unused: object,
 ) -> tuple[Tensor, None]:
-    streams = [layout.in_buckets(each.squeeze(0).transpose(0, 1)) for each in (query, key, value)]
-    attended = []
-    for mask, *pieces in zip(layout.masks, *streams, strict=True):
-        q, k, v = (piece.unflatten(0, (len(mask), -1)).transpose(1, 2) for piece in pieces)
-        if q.requires_grad and fused_backward_is_slow(q.device.type, q.dtype):
-            weights = ((q * scaling) @ k.mT).masked_fill_(~mask, -torch.inf).softmax(-1)
-            result = torch.nn.functional.dropout(weights, dropout) @ v
-        else:
-            result = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scaling)
-        attended.append(result.transpose(1, 2).flatten(0, 1))
-    return torch.cat(attended)[None], None
+    q, k, v = (each.squeeze(0).transpose(0, 1) for each in (query, key, value))
+    return layout.attend(q, k, v, dropout, scaling)[None], None
 
 
-def fused_backward_is_slow(device_type: str, dtype: torch.dtype) -> bool:
+def fused_backward_is_slow(device: torch.device, dtype: torch.dtype) -> bool:
     """On a CPU in bf16, it takes several times as long as plain matrix products do."""
-    return device_type == "cpu" and dtype == torch.bfloat16
+    return not is_gpu(device) and dtype == torch.bfloat16

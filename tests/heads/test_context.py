@@ -8,7 +8,7 @@ from rankstack.heads.base import Slate
 from rankstack.stages.common.shortlist import slates_of
 from rankstack.tasks.ai4code.notebook import Notebook, to_ranking_set
 from rankstack.testing import random_scores
-from tests.support.building import disturb, make_head, shard_of
+from tests.support.building import assert_same_step, disturb, make_batch, make_head, shard_of, step_gradients
 
 
 def long_notebook(markdown=6, code=199):
@@ -62,3 +62,12 @@ def test_a_batch_equals_its_families_one_by_one_and_every_output_is_passed_on(ti
         ]
     pd.testing.assert_frame_equal(together.pairs, pd.concat(each.pairs for each in alone), atol=1e-5)
     assert passed_on <= {*together.pairs, *([] if together.outputs is None else together.outputs)}
+
+
+@pytest.mark.parametrize("name", ["eedi", "ai4code"])
+def test_a_padded_batch_learns_as_its_windows_do_one_by_one(tiny, planted, name):
+    shard = shard_of(name, planted[name], 24)
+    head = disturb(make_head("context", name, shard, backbone={"model": tiny["bert"]}, anchor_weight=1, queries=2))
+    together = step_gradients(head, make_batch(head, shard))
+    head.backbone.batch_tokens = 1
+    assert_same_step(together, step_gradients(head, make_batch(head, shard)))
