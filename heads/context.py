@@ -48,7 +48,7 @@ class ContextConfig(TextHeadConfig):
     """Of the cross-entropy over position bins."""
     anchor_weight: NonNegativeFloat = 0.0
     """Of a second regression, of the items' positions too. Sorted, these anchor the queries'."""
-    position: Annotated[Literal["regression", "pointer"], Affects.OUTPUT] = "regression"
+    position: Annotated[Literal["regression", "bins", "pointer"], Affects.OUTPUT] = "regression"
     """Which head places a query in an ordered pool. All outputs are passed on either way."""
 
     @property
@@ -190,11 +190,14 @@ class Context(Reranker[ContextConfig]):
             return Verdict(matrix.pairs(score=padded["pointer"], relevance=padded["relevance"]))
         queries, items = map(slice, matrix.prior.shape)
         bins = softmax(padded["bins"][queries], 1)
+        regressed = "position" if self.config.position == "regression" else "regression_position"
         columns = {
-            "position" if self.config.position == "regression" else "regression_position": padded["position"][queries],
+            regressed: padded["position"][queries],
             "bin_position": ((bins.cumsum(1) < 0.5).sum(1) + 0.5) / self.config.bins,
             "bin_probability": bins.max(1),
         }
+        if self.config.position == "bins":
+            columns["position"] = columns["bin_position"]
         if self.config.anchor_weight:
             anchors, ends = np.sort(padded["item_anchors"][items]), window.centres + window.half_width
             guesses = padded["query_anchors"][queries]

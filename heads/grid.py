@@ -28,6 +28,7 @@ from rankstack.heads.score_matrix import ScoreMatrix, Targets, sibling_groups
 SIZES = "grid.json"
 # The most pairs in one matrix. Memory grows with them, so more siblings than that are read in groups.
 MOST_PAIRS_TO_TRAIN, MOST_PAIRS_TO_SCORE = 2**15, 2**18
+MOST_ITEMS_TO_TRAIN = 1024  # the transformer's work grows with their square
 PAIRS_A_TOKEN = 16  # a micro-batch's budget of padded pairs, by runtime.batch_tokens
 CPU_PASS_COST = 1000  # the padded pairs that take a CPU as long as one more pass does
 
@@ -135,12 +136,11 @@ class Grid(Reranker[GridConfig]):
             return process.mean(self._loss(inputs.to(self.device), truth), len(batch.slates))
 
         data = batch.shard.data
-        matrices = process.share(matrices_of(data, batch.slates, MOST_PAIRS_TO_TRAIN))
-        micro_batches = self._micro_batches(batch.shard, matrices)
+        micro_batches = self._micro_batches(batch.shard, process.share(matrices_to_train(batch)))
         return [partial(loss, each.inputs, Truth.of(data, each.matrices)) for each in micro_batches]
 
     def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict:
-        micro_batches = self._micro_batches(shard, matrices_of(shard.data, slates, MOST_PAIRS_TO_SCORE))
+        micro_batches = self._micro_batches(shard, matrices_to_score(shard.data, slates))
         return Verdict.concat(
             self._verdict(shard.data, each.matrices, each.inputs.to(self.device)) for each in micro_batches
         )
@@ -218,8 +218,18 @@ class Grid(Reranker[GridConfig]):
         return Verdict(pairs, pd.DataFrame({"position": np.concatenate(positions)}, index))
 
 
-def matrices_of(data: RankingSet, slates: Sequence[Slate], most_pairs: int) -> list[ScoreMatrix]:
-    return [part for siblings in sibling_groups(data, slates) for part in ScoreMatrix.of(siblings).split(most_pairs)]
+def matrices_to_score(data: RankingSet, slates: Sequence[Slate]) -> list[ScoreMatrix]:
+    whole = map(ScoreMatrix.of, sibling_groups(data, slates))
+    return [part for matrix in whole for part in matrix.split(MOST_PAIRS_TO_SCORE)]
+
+
+def matrices_to_train(batch: Batch) -> list[ScoreMatrix]:
+    matrices = []
+    for whole in map(ScoreMatrix.of, sibling_groups(batch.shard.data, batch.slates)):
+        share_kept = min(MOST_ITEMS_TO_TRAIN / len(whole.items), 1)
+        parts = whole.split(int(MOST_PAIRS_TO_TRAIN / share_kept))
+        matrices += [part.sampled(MOST_ITEMS_TO_TRAIN, batch.rng) for part in parts]
+    return matrices
 
 
 def _decode(probability: Array, before: Array, order: Array) -> tuple[Array, Array]:

@@ -20,15 +20,7 @@ from rankstack.core.data import SIDES, RankingSet
 from rankstack.core.shard import Shard
 from rankstack.core.templates import Template
 from rankstack.heads.base import Batch, Loss, Process, Setup, Slate, TextHeadConfig, Verdict
-from rankstack.heads.grid import (
-    MOST_PAIRS_TO_SCORE,
-    MOST_PAIRS_TO_TRAIN,
-    Grid,
-    GridConfig,
-    MicroBatch,
-    Truth,
-    matrices_of,
-)
+from rankstack.heads.grid import Grid, GridConfig, MicroBatch, Truth, matrices_to_score, matrices_to_train
 from rankstack.heads.grid_inputs import Inputs
 from rankstack.heads.grid_network import Outputs
 from rankstack.heads.score_matrix import ScoreMatrix
@@ -77,7 +69,7 @@ class Joint(Grid):
 
     def losses(self, batch: Batch, process: Process) -> list[Loss]:
         data = batch.shard.data
-        matrices = process.share(matrices_of(data, batch.slates, MOST_PAIRS_TO_TRAIN))
+        matrices = process.share(matrices_to_train(batch))
         if not matrices:
             return []
         micro_batches = [(each, Truth.of(data, each.matrices)) for each in self._micro_batches(batch.shard, matrices)]
@@ -99,7 +91,7 @@ class Joint(Grid):
         return [loss]
 
     def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict:
-        matrices = matrices_of(shard.data, slates, MOST_PAIRS_TO_SCORE)
+        matrices = matrices_to_score(shard.data, slates)
         texts = self._texts(shard.data, matrices)
         vectors = self.embedder(texts.sequences)
         return Verdict.concat(

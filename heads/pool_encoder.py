@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint as recomputed
 
 from rankstack.heads.grid_inputs import Inputs
 from rankstack.heads.score_matrix import masked
@@ -13,7 +12,6 @@ ATTENTION_HEADS = 4
 MATCHES, MATCH_WIDTH = 8, 16  # learnt similarities between two texts, and the width of each
 FREQUENCIES = 8  # of the Fourier features of an item's place
 SHARPNESS = 15.0  # turns cosines into logits
-MOST_TEXTS_HELD = 1024  # beyond which the attention weights of all layers would take gigabytes
 
 
 class Encoded(NamedTuple):
@@ -88,9 +86,8 @@ class PoolEncoder(nn.Module):
         queries = self.query(torch.cat([scaled[:, :count], inputs.queries], 2))
         items = self._items(torch.cat([scaled[:, count:], inputs.items], 2), inputs.is_item)
         texts, bias = torch.cat([queries, items], 1), self._bias(cosines, inputs)
-        recomputes = torch.is_grad_enabled() and texts.shape[1] > MOST_TEXTS_HELD
         for layer in self.layers:
-            texts = recomputed(layer, texts, bias, use_reentrant=False) if recomputes else layer(texts, bias)
+            texts = layer(texts, bias)
         queries, items = self.norm(texts).tensor_split([count], 1)
 
         to_items, to_queries = cosines[:, :count, count:], cosines[:, :count, :count]

@@ -43,10 +43,21 @@ class ScoreMatrix:
         return replace(self, items=self.items[columns], prior=self.prior[:, columns])
 
     def split(self, most_pairs: int) -> Iterator[Self]:
-        """Into matrices of about this size at most. Each has all the items, and queries that favour nearby ones."""
-        count = min(math.ceil(self.prior.size / most_pairs), len(self.queries))
+        """Into matrices with at most so many pairs of a query with an item, or with a query, but no less than a row.
+
+        Each has all the items, and queries that favour nearby ones.
+        """
+        most_queries = max(min(most_pairs // len(self.items), math.isqrt(most_pairs)), 1)
+        count = math.ceil(len(self.queries) / most_queries)
         for rows in map(np.sort, np.array_split(np.argsort(self.prior.argmax(1), kind="stable"), count)):
             yield type(self)([self.slates[row] for row in rows], self.queries[rows], self.items, self.prior[rows])
+
+    def sampled(self, most_items: int, rng: np.random.Generator) -> Self:
+        """With no more items than that: its queries' positives, and others at random."""
+        if len(self.items) <= most_items:
+            return self
+        is_positive = np.isin(self.items, np.concatenate([slate.positives for slate in self.slates]))
+        return self.select(np.sort(np.argsort(rng.random(len(self.items)) - is_positive)[:most_items]))
 
     def pairs(self, **padded: Array) -> pd.DataFrame:
         """A row for each query and item, with a column for each of these matrices, whose padding is dropped."""

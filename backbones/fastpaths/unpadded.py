@@ -105,7 +105,7 @@ def _flatten(
 ) -> tuple[tuple[Tensor], dict[str, Any]]:
     mask = kwargs["attention_mask"]
     lengths = (kwargs.pop(LENGTHS) if LENGTHS in kwargs else mask.sum(1).cpu()).numpy()
-    drops_out = encoder.training and encoder.layer[0].attention.self.dropout.p
+    drops_out = encoder.training and encoder.config.attention_probs_dropout_prob
     layout = (Ragged if has_flash_attention and is_gpu(mask.device) and not drops_out else Buckets)(mask, lengths)
     return (args[0].flatten(0, 1).index_select(0, layout.tokens)[None],), kwargs | {"attention_mask": layout}
 

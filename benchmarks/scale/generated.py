@@ -6,6 +6,7 @@ import string
 import numpy as np
 import pandas as pd
 
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WORDS = 50_000
 # Log-normal, by mean and spread. The competition's notebooks have about 30 code and 16 markdown cells.
 CODE_CELLS, MARKDOWN_CELLS, CODE_WORDS, MARKDOWN_WORDS = (30, 0.8), (15.5, 0.9), (35, 1.0), (25, 1.1)
@@ -28,9 +29,9 @@ class Generator:
         starts = self.rng.integers(0, len(self.stream) - sizes)
         return [self.stream[start : start + size] for start, size in zip(starts, sizes, strict=True)]
 
-    def notebook(self):
-        """Its JSON, and its true order."""
-        counts = [min(self.sizes(shape, 1)[0], MOST_CELLS) for shape in (CODE_CELLS, MARKDOWN_CELLS)]
+    def notebook(self, counts=None):
+        """Its JSON, and its true order. `counts` are of its code and markdown cells."""
+        counts = counts or [min(self.sizes(shape, 1)[0], MOST_CELLS) for shape in (CODE_CELLS, MARKDOWN_CELLS)]
         code, markdown = (
             self.texts(self.sizes(CODE_WORDS, counts[0])),
             self.texts(self.sizes(MARKDOWN_WORDS, counts[1])),
@@ -46,17 +47,30 @@ class Generator:
         return json.dumps(cells), " ".join(ids[cell] for cell in order)
 
 
-def write_notebooks(folder, train, test):
+def write_notebooks(folder, train, test, first=None):
+    """The first notebook of each part has the `first` counts of cells."""
     writer, rows = Generator(), []
     for part, count in (("train", train), ("test", test)):
         (folder / part).mkdir(parents=True)
-        for _ in range(count):
-            name, (text, order) = writer.rng.bytes(7).hex(), writer.notebook()
+        for nth in range(count):
+            name, (text, order) = writer.rng.bytes(7).hex(), writer.notebook(None if nth else first)
             (folder / part / f"{name}.json").write_text(text)
             rows.append({"id": name, "cell_order": order, "ancestor_id": name})
+    _write_encoder(folder / "encoder", writer.stream[:200_000])
     table = pd.DataFrame(rows[:train])
     table[["id", "cell_order"]].to_csv(folder / "train_orders.csv", index=False)
     table[["id", "ancestor_id"]].to_csv(folder / "train_ancestors.csv", index=False)
+
+
+def _write_encoder(folder, words):
+    """As wide as BERT-base, with no layers, and a small vocabulary that makes about two tokens of a word."""
+    import transformers
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MINILM).train_new_from_iterator([words], 2000)
+    tokenizer.model_max_length = 4096
+    tokenizer.save_pretrained(folder)
+    config = transformers.BertConfig(vocab_size=len(tokenizer), num_hidden_layers=0, max_position_embeddings=4096)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
 
 
 def write_catalogue(folder, items, queries):
@@ -70,7 +84,6 @@ def write_catalogue(folder, items, queries):
     asked = catalogue.sample(2 * queries, random_state=0)
     asked.to_parquet(folder / "queries.parquet")
     pd.DataFrame({"query_id": asked["id"], "item_id": asked["id"]})[:queries].to_parquet(folder / "labels.parquet")
-    name = "sentence-transformers/all-MiniLM-L6-v2"
-    config = transformers.AutoConfig.from_pretrained(name, num_hidden_layers=0)
+    config = transformers.AutoConfig.from_pretrained(MINILM, num_hidden_layers=0)
     transformers.AutoModel.from_config(config).save_pretrained(folder / "encoder")
-    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder / "encoder")
+    transformers.AutoTokenizer.from_pretrained(MINILM).save_pretrained(folder / "encoder")

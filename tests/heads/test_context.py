@@ -71,3 +71,12 @@ def test_a_padded_batch_learns_as_its_windows_do_one_by_one(tiny, planted, name)
     together = step_gradients(head, make_batch(head, shard))
     head.backbone.batch_tokens = 1
     assert_same_step(together, step_gradients(head, make_batch(head, shard)))
+
+
+def test_the_classified_position_can_place_a_query(tiny):
+    shard = long_notebook(3, 9)
+    head = make_head("context", "ai4code", shard, backbone={"model": tiny["bert"]}, position="bins")
+    with torch.no_grad():
+        outputs = head.rescore(shard, slates_of(shard.inputs["earlier"].pairs)).outputs
+    assert outputs["position"].equals(outputs["bin_position"])
+    assert not outputs["position"].equals(outputs["regression_position"])

@@ -3,9 +3,9 @@ import pandas as pd
 import pytest
 import torch
 
-from rankstack.heads import grid, joint, pool_encoder
+from rankstack.heads import grid
 from rankstack.heads.base import Process
-from rankstack.heads.grid import _decode, matrices_of
+from rankstack.heads.grid import _decode, matrices_to_score, matrices_to_train
 from rankstack.heads.grid_inputs import Inputs
 from rankstack.heads.grid_network import GridNetwork, Sizes, TransformerGridNetwork
 from rankstack.heads.pool_encoder import PoolEncoderShape
@@ -82,31 +82,34 @@ def test_a_padded_batch_scores_and_learns_as_its_matrices_do_one_by_one(tiny, pl
         return [table.sort_index() for table in tables], step_gradients(head, batch)
 
     monkeypatch.setattr(grid, "CPU_PASS_COST", 10**6)
-    (together,) = head._micro_batches(shard, matrices_of(shard.data, batch.slates, 10**6))
+    (together,) = head._micro_batches(shard, matrices_to_score(shard.data, batch.slates))
     assert not together.inputs.is_query.all()
     assert not together.inputs.is_item.all()
     tables, step = results()
-    # With no budget, each matrix is alone, and all that can be is recomputed for the backward pass.
+    # With no budget, each matrix is alone, and a joint head recomputes it for the backward pass.
     monkeypatch.setattr(grid, "PAIRS_A_TOKEN", 0)
-    monkeypatch.setattr(pool_encoder, "MOST_TEXTS_HELD", 0)
     expected_tables, expected_step = results()
     assert_same_step(step, expected_step)
     for found, expected in zip(tables, expected_tables, strict=True):
         pd.testing.assert_frame_equal(found, expected, atol=1e-4)
 
 
-def test_a_matrix_that_is_too_large_is_read_in_groups_of_queries_with_all_the_items(tiny, planted, monkeypatch):
+def test_a_matrix_that_is_too_large_is_read_in_parts_and_loses_no_pair(tiny, planted, monkeypatch):
     shard = shard_of("ai4code", planted["ai4code"])
     slates = slates_of(shard.inputs["earlier"].pairs)
-    whole, parts = matrices_of(shard.data, slates, 10**6), matrices_of(shard.data, slates, 16)
-    assert len(parts) > len(whole)
-    assert all(part.prior.size < 16 + len(part.items) for part in parts)
-
     head = make_head("joint", "ai4code", shard, backbone={"model": tiny["bert"]})
-    for limit in ("MOST_PAIRS_TO_TRAIN", "MOST_PAIRS_TO_SCORE"):
-        monkeypatch.setattr(joint, limit, 16)
-    (loss,) = head.losses(make_batch(head, shard), Process())
+    batch = make_batch(head, shard)
+    for limit, value in {"MOST_PAIRS_TO_TRAIN": 8, "MOST_ITEMS_TO_TRAIN": 4, "MOST_PAIRS_TO_SCORE": 24}.items():
+        monkeypatch.setattr(grid, limit, value)
+
+    parts = matrices_to_train(batch)
+    assert sorted(query for part in parts for query in part.queries) == list(shard.data.queries.index)
+    assert max(part.prior.size for part in parts) == 8
+    assert all(slate.positives[0] in part.items for part in parts for slate in part.slates)
+    (loss,) = head.losses(batch, Process())
     assert loss().isfinite()
+
+    assert max(part.prior.size for part in matrices_to_score(shard.data, slates)) <= 24
     with torch.no_grad():
         pairs, outputs = head.eval().rescore(shard, slates)
     assert sorted(shard.inputs["earlier"].find(pairs["query"], pairs["item"])) == list(range(len(pairs)))
