@@ -20,6 +20,7 @@ class Checkpoint:
 
     config: BackboneConfig
     folder: Path | None = None
+    reads_padding: bool = False  # whether the states of tokens outside the attention mask are needed too
 
     def saved(self, name: str) -> Path | None:
         return self.folder / name if self.folder and (self.folder / name).is_file() else None
@@ -44,13 +45,10 @@ class Checkpoint:
 
     def load(self, auto_class: Any, source: tuple[str, str | None] | None = None, **arguments: Any) -> Any:
         name, revision = source or self.base
-        try:
-            with quietly():
-                return auto_class.from_pretrained(
-                    name, revision=revision, trust_remote_code=self.config.trust_remote_code, **arguments
-                )
-        except (OSError, ValueError, ImportError) as error:
-            raise UserError(f"the model '{name}' can't be loaded: {str(error).strip().splitlines()[0]}") from error
+        with loading(name):
+            return auto_class.from_pretrained(
+                name, revision=revision, trust_remote_code=self.config.trust_remote_code, **arguments
+            )
 
     @cached_property
     def architecture(self) -> Any:
@@ -73,7 +71,8 @@ class Checkpoint:
 
     @property
     def family(self) -> Family:
-        return family_of(self.text_architecture)
+        family = family_of(self.text_architecture)
+        return family._replace(unpads=False) if self.reads_padding else family
 
     @property
     def language_model_class(self) -> str | None:
@@ -138,6 +137,16 @@ class Checkpoint:
 
 def _text_part(architecture: Any) -> Any:
     return getattr(architecture, "text_config", None) or architecture
+
+
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    """Around a library's loading of the model of this `name`, whose failures are the user's to fix."""
+    try:
+        with quietly():
+            yield
+    except (OSError, ValueError, ImportError) as error:
+        raise UserError(f"the model '{name}' can't be loaded: {str(error).strip().splitlines()[0]}") from error
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -13,6 +14,7 @@ from rankstack.backbones.chat import Chat, find_chat
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.engines import check_engine, load_engine
 from rankstack.backbones.engines.base import Output
+from rankstack.backbones.input_format import InputFormat
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.sbert_config import SbertConfig
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
@@ -63,8 +65,11 @@ class Embedder(nn.Module):
         self.to(runtime.torch_device())
         self.backbone = load_engine(self.checkpoint, self.tokenizer, self._output, runtime, trainable)
 
+    def format(self, side: Side) -> InputFormat:
+        return InputFormat(self.tokenizer, partial(self.tokenise, side=side), self._limit(side))
+
     def tokenise(self, drafts: Sequence[Draft], side: Side) -> list[Tokens]:
-        limit = None if self.checkpoint.config.max_tokens else self.config.max_tokens(side)
+        limit = self._limit(side)
         if chat := self.chats[side]:
             return self.tokenizer.converse(chat, drafts, limit=limit)
         prompt = Piece(self.config.prompt(side))
@@ -80,10 +85,13 @@ class Embedder(nn.Module):
 
         def pool(output: Any, mask: Tensor, group: Array) -> Tensor:
             states = output.last_hidden_state.float().to(mask.device)  # [batch, tokens, width]
-            lengths, own = np.unique([sequences[row].unpooled for row in group], return_inverse=True)
-            ways = [self._pooled(states, mask, int(each)) for each in lengths]
-            pooled: Tensor = ways[0] if len(ways) == 1 else torch.stack(ways)[own, np.arange(len(group))]
-            return pooled
+            lengths = torch.tensor([len(sequences[row].ids) for row in group])
+            prompts, own = np.unique([sequences[row].unpooled for row in group], return_inverse=True)
+            ways = [self._pooled(states, mask, lengths, int(each)) for each in prompts]
+            if len(ways) == 1:
+                return ways[0]
+            rows = torch.from_numpy(own * len(group) + np.arange(len(group)))
+            return torch.cat(ways).index_select(0, rows.to(mask.device, non_blocking=True))
 
         pooled = self.backbone.final_states(sequences) if self._reads_last_token else self.backbone.run(sequences, pool)
         vectors: Tensor = self.after_pooling({"sentence_embedding": pooled})["sentence_embedding"][:, : self.dimensions]
@@ -107,10 +115,14 @@ class Embedder(nn.Module):
             }
         replace(self.config, transformer=transformer, model=model).write(folder, modules)
 
-    def _pooled(self, states: Tensor, mask: Tensor, unpooled: int) -> Any:
+    def _limit(self, side: Side) -> int:
+        return self.checkpoint.config.max_tokens or self.config.max_tokens(side) or self.tokenizer.limit
+
+    def _pooled(self, states: Tensor, mask: Tensor, lengths: Tensor, unpooled: int) -> Tensor:
         # A copy, since some versions of sentence-transformers write into the mask.
         features = {"token_embeddings": states, "attention_mask": mask.clone(), "prompt_length": unpooled}
-        return self.pooling(features)["sentence_embedding"]
+        pooled: Tensor = self.pooling(features | {"host_lengths": lengths})["sentence_embedding"]
+        return pooled
 
     def _chat(self, side: Side) -> Chat | None:
         config = self.config
@@ -137,22 +149,14 @@ class Embedder(nn.Module):
 
     def _saved_modules(self) -> list[Any]:
         """The checkpoint's pooling, and what follows it."""
-        name, revision = self.config.source
         modules = []
         for entry in self.config.modules:
             kind = _module_class(entry["type"].rpartition(".")[2])
-            where = {"subfolder": entry["path"], "revision": revision}
-            activation = kind.load_config(name, **where).get("activation_function", "torch.")
-            if not activation.startswith("torch."):  # sentence-transformers would put tanh in its place
-                raise self.config.unsupported(f"the activation_function {activation}")
-            modules.append(module := kind.load(name, **where))
+            modules.append(module := self.config.load_module(kind, entry, "sentence_embedding"))
             if hasattr(module, "pooling_mode") != (len(modules) == 1):
                 raise self.config.unsupported(
                     f"{kind.__name__} as module {len(modules)}, where one pooling comes first"
                 )
-            for key in ("module_input_name", "module_output_name"):
-                if getattr(module, key, "sentence_embedding") != "sentence_embedding":
-                    raise self.config.unsupported(f"{kind.__name__} with the {key} {getattr(module, key)}")
         return modules
 
     def _new_pooling(self, pooling: str) -> Any:

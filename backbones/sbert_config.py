@@ -1,6 +1,7 @@
 """What a checkpoint's sentence-transformers files say. Each key is honoured, or refused by name."""
 
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -10,7 +11,7 @@ from rankstack.core.data import Side
 from rankstack.core.errors import UserError
 from rankstack.core.files import read_json, write_json
 
-ModelType = Literal["SentenceTransformer", "CrossEncoder"]
+ModelType = Literal["SentenceTransformer", "CrossEncoder", "MultiVectorEncoder"]
 
 MODULES, MODEL_FILE = "modules.json", "config_sentence_transformers.json"
 TRANSFORMER_FILES = [
@@ -20,6 +21,7 @@ TRANSFORMER_FILES = [
 SUPPORTED_MODULES = {
     "SentenceTransformer": {"Pooling", "AttentionPooling", "Dense", "Dropout", "LayerNorm", "Normalize"},
     "CrossEncoder": {"LogitScore"},
+    "MultiVectorEncoder": {"Dense", "MultiVectorMask", "Normalize"},
 }
 TASK_OUTPUTS = {"feature-extraction": "last_hidden_state"} | dict.fromkeys(
     ("sequence-classification", "text-generation", "any-to-any"), "logits"
@@ -37,12 +39,22 @@ class SbertConfig:
     """Empty for a checkpoint that has no such files, or was saved as the other type of model."""
 
     source: tuple[str, str | None] = ("", None)  # the name and revision that hold the files
-    modules: list[dict[str, Any]] = field(default_factory=list)  # those after the transformer
+    entries: list[dict[str, Any]] = field(default_factory=list)  # of modules.json
     transformer: dict[str, Any] = field(default_factory=dict)
     model: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, wanted: ModelType) -> Self:
+        found = cls.saved(checkpoint)
+        if not found.entries or found.model_type in {"SentenceTransformer", "CrossEncoder"} - {wanted}:
+            return cls()
+        if found.model_type != wanted:
+            raise found.unsupported(f"the model type {found.model_type}")
+        return found.checked(wanted)
+
+    @classmethod
+    def saved(cls, checkpoint: Checkpoint) -> Self:
+        """Whatever the files say, unchecked."""
         config = checkpoint.config
         source = (str(checkpoint.folder), None) if checkpoint.saved(MODULES) else (config.model, config.revision)
 
@@ -50,19 +62,23 @@ class SbertConfig:
             path = next(filter(None, (model_file(*source, name) for name in names)), None)
             return read_json(path) if path else {}
 
-        if not (modules := first_of(MODULES)):
-            return cls()
-        model = first_of(MODEL_FILE)
-        saved_type = model.get("model_type", "SentenceTransformer")
-        if saved_type in SUPPORTED_MODULES and saved_type != wanted:
-            return cls()
-        found = cls(source, modules[1:], first_of(*TRANSFORMER_FILES), model)
-        if saved_type != wanted:
-            raise found.unsupported(f"the model type {saved_type}")
-        found._check_modules(modules[:1], {"Transformer"})
-        found._check_modules(modules[1:], SUPPORTED_MODULES[wanted])
-        found._check_keys()
-        return found
+        entries = first_of(MODULES)
+        return cls(source, entries, first_of(*TRANSFORMER_FILES), first_of(MODEL_FILE)) if entries else cls()
+
+    def checked(self, model_type: ModelType) -> Self:
+        self._check_modules(self.entries[:1], {"Transformer"})
+        self._check_modules(self.modules, SUPPORTED_MODULES[model_type])
+        self._check_keys(HONOURED_KEYS | ({"query_expansion"} if model_type == "MultiVectorEncoder" else set()))
+        return self
+
+    @property
+    def model_type(self) -> str:
+        return str(self.model.get("model_type", "SentenceTransformer"))
+
+    @property
+    def modules(self) -> list[dict[str, Any]]:
+        """The entries after the transformer's."""
+        return self.entries[1:]
 
     @property
     def chat_options(self) -> dict[str, Any]:
@@ -87,6 +103,20 @@ class SbertConfig:
     def unsupported(self, feature: str) -> UserError:
         return UserError(f"'{self.source[0]}' uses {feature}, which isn't supported.")
 
+    def load_module(self, kind: Any, entry: dict[str, Any], feature: str) -> Any:
+        """The module of this entry, which may work only on the named `feature`."""
+        name, revision = self.source
+        where = {"subfolder": entry["path"], "revision": revision}
+        activation = kind.load_config(name, **where).get("activation_function", "torch.")
+        if not activation.startswith("torch."):  # sentence-transformers would put tanh in its place
+            raise self.unsupported(f"the activation_function {activation}")
+        defaults = {"init_defaults": {"module_input_name": feature}} if kind.__name__ == "Dense" else {}
+        module = kind.load(name, **where, **defaults)
+        for key in ("module_input_name", "module_output_name"):
+            if getattr(module, key, feature) != feature:
+                raise self.unsupported(f"{kind.__name__} with the {key} {getattr(module, key)}")
+        return module
+
     def write(self, folder: Path, modules: list[Any]) -> None:
         """Save these settings and the modules that follow the transformer, for sentence-transformers to load."""
         listed = [{"idx": 0, "name": "0", "path": "", "type": "sentence_transformers.models.Transformer"}]
@@ -96,7 +126,7 @@ class SbertConfig:
             path.mkdir(exist_ok=True)
             module.save(str(path))
             # Every release of sentence-transformers knows its embedding modules under their oldest names.
-            has_old_name = kind.__module__.startswith("sentence_transformers") and "cross_" not in kind.__module__
+            has_old_name = kind.__module__.startswith("sentence_transformers") and "_encoder" not in kind.__module__
             package = "sentence_transformers.models" if has_old_name else kind.__module__
             listed.append({"idx": number, "name": str(number), "path": path.name, "type": f"{package}.{kind.__name__}"})
         write_json(folder / MODULES, listed)
@@ -112,8 +142,8 @@ class SbertConfig:
             if name == "Transformer" and entry["path"]:
                 raise self.unsupported(f"a transformer in the sub-folder {entry['path']}")
 
-    def _check_keys(self) -> None:
-        rest = {key: value for key, value in self.transformer.items() if key not in HONOURED_KEYS}
+    def _check_keys(self, honoured: set[str]) -> None:
+        rest = {key: value for key, value in self.transformer.items() if key not in honoured}
         rest["processing_kwargs"] = (rest.get("processing_kwargs") or {}) | {"chat_template": None}
         if key := _first_set_key(rest):
             raise self.unsupported(f"the sentence-transformers setting {key}")
@@ -127,6 +157,11 @@ class SbertConfig:
             reads = (entry["method"], entry["method_output_name"])
             if modality in ("text", "message") and reads != ("forward", TASK_OUTPUTS[task]):
                 raise self.unsupported(f"a modality_config that reads {reads[1]} from {reads[0]}")
+
+
+def require_sbert_6(purpose: str) -> None:
+    if int(version("sentence-transformers").partition(".")[0]) < 6:
+        raise UserError(f"{purpose} needs sentence-transformers 6 or later.")
 
 
 def _first_set_key(settings: dict[str, Any]) -> str | None:

@@ -25,6 +25,7 @@ class Tokens(NamedTuple):
     ids: list[int]
     segments: list[int] | None = None
     unpooled: int = 0  # how many of the first are a prompt that pooling leaves out
+    passage: int = 0  # its number among the passages of one text, which follow each other
 
 
 Row = tuple[Draft, ...]  # one text, or a pair
@@ -69,6 +70,24 @@ class Tokenizer:
             single=[*(name for name, _ in opening), "$A", eos], special_tokens=[*opening, (eos, eos_id)]
         )
         self._backend.post_processor = self.pretrained.backend_tokenizer.post_processor = processor
+
+    def register_markers(self, prefixes: Sequence[str]) -> None:
+        """Make special tokens of these words of the vocabulary, such as ColBERT's `[unused0]`, once saved too."""
+        for prefix in filter(str.strip, prefixes):
+            known = [word for word in (prefix, prefix.split()[0]) if self.token_id(word) is not None]
+            if known and self.pretrained.tokenize(known[0]) != [known[0]]:
+                self.pretrained.add_tokens(tokenizers.AddedToken(known[0], normalized=False, special=True))
+
+    def split_marker(self, prompt: str) -> tuple[list[int], str]:
+        """Any added token that opens a checkpoint's prompt, and the rest. As text, it would be spelt out."""
+        added = self.pretrained.get_added_vocab()
+        marker = max(filter(prompt.startswith, added), key=len, default="")
+        return [added[marker]] if marker else [], prompt.removeprefix(marker)
+
+    @cached_property
+    def opening_length(self) -> int:
+        """How many special tokens come before a text."""
+        return int(self._backend.encode("text").special_tokens_mask.index(0))
 
     def save(self, folder: Path) -> None:
         self.pretrained.save_pretrained(folder)
@@ -119,6 +138,14 @@ class Tokenizer:
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         return [each.ids for each in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def spans(self, texts: Sequence[str]) -> list[list[tuple[int, int]]]:
+        """For each text, where each of its tokens starts and ends."""
+        return [each.offsets for each in self._backend.encode_batch(texts, add_special_tokens=False)]
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._backend.token_to_id(token)
+        return found
 
     def single_tokens(self, words: Sequence[str]) -> list[int]:
         """The id of each word that a language model may answer with."""

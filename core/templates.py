@@ -21,6 +21,7 @@ import numpy as np
 import pandas as pd
 import regex
 
+from rankstack.core.arrays import Array
 from rankstack.core.data import RankingSet, Side
 from rankstack.core.errors import UserError, unknown
 
@@ -100,6 +101,12 @@ class Template:
     def own_drafts(self, data: RankingSet, keys: Any) -> list[Draft]:
         """For keys of the template's own side."""
         return self.drafts(data, queries=keys) if self.side == "query" else self.drafts(data, items=keys)
+
+    def distinct_drafts(self, data: RankingSet, keys: Any) -> tuple[list[Draft], Array]:
+        """For keys of the template's own side: their distinct drafts, and which one each key has."""
+        rows, distinct_keys = pd.factorize(np.asarray(keys))
+        copies, drafts = pd.factorize(pd.Series(map(tuple, self.own_drafts(data, distinct_keys)), dtype=object))
+        return list(map(list, drafts)), copies[rows]
 
     def _side_of(self, slot: Slot, fields: Mapping[Side, Collection[str]]) -> Side:
         having = [side for side in (self.side, *fields) if slot.field in fields.get(side, ())]

@@ -80,7 +80,7 @@ class PromptedReranker(Reranker[ConfigT]):
         if self.examples:
             items = [a + b for a, b in zip(items, self.examples.drafts(data, pairs, training), strict=True)]
         queries = self.query_template.drafts(data, [slate.query for slate in slates])
-        return list(zip(queries, by_slate(items, slates), strict=True))
+        return list(zip(queries, _by_slate(items, slates), strict=True))
 
     def save(self, folder: Path) -> None:
         self.transformers()[0].save(folder)
@@ -96,6 +96,6 @@ class PromptedReranker(Reranker[ConfigT]):
 T = TypeVar("T")
 
 
-def by_slate(values: list[T], slates: Sequence[Slate]) -> list[list[T]]:
+def _by_slate(values: list[T], slates: Sequence[Slate]) -> list[list[T]]:
     ends = np.cumsum([len(slate.items) for slate in slates])
     return [values[end - len(slate.items) : end] for slate, end in zip(slates, ends, strict=True)]

@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Annotated
 
 import numpy as np
-import pandas as pd
 import torch
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.embedder import Embedder, Pooling, Similarity
+from rankstack.backbones.input_format import InputFormat, passage_rows
 from rankstack.backbones.tokenizer import Tokens
 from rankstack.core.arrays import Array
-from rankstack.core.data import RankingSet, Side
+from rankstack.core.data import SIDES, RankingSet, Side
 from rankstack.core.settings import Affects
 from rankstack.core.templates import Template
 from rankstack.heads.base import (
@@ -26,14 +26,14 @@ from rankstack.heads.base import (
     Retriever,
     Setup,
     Slate,
-    TextHeadConfig,
     matrix_loss,
 )
+from rankstack.heads.passages import PassagesConfig
 
 TEXTS_AT_ONCE = 8_192  # bounds the memory of token ids, and of the holes that passes leave in the heap
 
 
-class TwoTowerConfig(TextHeadConfig):
+class TwoTowerConfig(PassagesConfig):
     pooling: Pooling = "auto"
     """`auto` is the checkpoint's own; failing that, the last token of a causal model or the mean."""
     similarity: Similarity = "auto"
@@ -53,13 +53,16 @@ class TwoTowerConfig(TextHeadConfig):
     def embedder(self, checkpoint: Checkpoint) -> Embedder:
         return Embedder(checkpoint, self.pooling, self.similarity, self.append_eos)
 
+    def formats(self, checkpoint: Checkpoint) -> dict[Side, InputFormat]:
+        return dict(zip(SIDES, map(self.embedder(checkpoint).format, SIDES), strict=True))
+
     def check_checkpoint(self, checkpoint: Checkpoint, trained: bool) -> None:
         self.embedder(checkpoint)
 
 
 class TwoTower(Retriever[TwoTowerConfig]):
     Config = TwoTowerConfig
-    version = 2
+    version = 3
 
     def __init__(self, config: TwoTowerConfig, setup: Setup) -> None:
         super().__init__(config, setup)
@@ -87,12 +90,13 @@ class TwoTower(Retriever[TwoTowerConfig]):
         return not data.shared
 
     def embed(self, data: RankingSet, side: Side) -> Tensor:
+        """[rows, dimensions], or [items, passages, dimensions] where an item may have several."""
         keys = data.table(side).index.to_numpy()
         vectors = torch.empty(0)
         for start in range(0, len(keys), TEXTS_AT_ONCE):
             sequences, copies = self._distinct(data, side, keys[start : start + TEXTS_AT_ONCE])
-            piece = self.embedder(sequences)[self.tensor(copies, torch.long)]
-            vectors = vectors if start else piece.new_empty(len(keys), piece.shape[1])
+            piece = self.embedder(sequences)[self.tensor(copies, torch.long)].squeeze(1)
+            vectors = vectors if start else piece.new_empty(len(keys), *piece.shape[1:])
             vectors[start : start + len(piece)] = piece
         return vectors
 
@@ -107,9 +111,10 @@ class TwoTower(Retriever[TwoTowerConfig]):
         def loss() -> Tensor:
             # Both sides in one pass, since a GPU takes about as long over a small pass as over a full one.
             vectors = self._vectors(query_texts + item_texts, process)
-            rows = self.tensor(np.r_[query_copies, len(query_texts) + item_copies], torch.long)
-            query_vectors, item_vectors = vectors.index_select(0, rows).split([len(queries), len(items)])
-            logits = query_vectors @ item_vectors.T / self.temperature()  # [queries, items]
+            rows = self.tensor(np.r_[query_copies.ravel(), len(query_texts) + item_copies.ravel()], torch.long)
+            query_vectors, passage_vectors = vectors.index_select(0, rows).split([len(queries), item_copies.size])
+            similarities = (query_vectors @ passage_vectors.T).unflatten(1, item_copies.shape)
+            logits = similarities.amax(2) / self.temperature()  # [queries, items]
             return matrix_loss(logits, slates, items, compared) / len(slates)  # every process computes all of it
 
         return [loss]
@@ -124,10 +129,11 @@ class TwoTower(Retriever[TwoTowerConfig]):
             self.save_layers(self.layers, folder)
 
     def _distinct(self, data: RankingSet, side: Side, keys: Array) -> tuple[list[Tokens], Array]:
-        """The distinct texts of these rows, and which one each row has."""
-        drafts = self.templates[side].own_drafts(data, keys)
-        copies, distinct = pd.factorize(pd.Series(map(tuple, drafts), dtype=object))
-        return self.embedder.tokenise(distinct, side), copies
+        """The distinct passages of these rows, and which of them each row has: [rows, passages]."""
+        drafts, copies = self.templates[side].distinct_drafts(data, keys)
+        most = self.config.passages if side == "item" else 1
+        sequences = self.embedder.format(side).passages(drafts, most=most)
+        return sequences, passage_rows(sequences, most)[copies]
 
     def _compared(self, data: RankingSet, slates: Sequence[Slate], queries: Array, items: Array) -> Array:
         """Which of the batch's items each query is compared with: [queries, items]."""

@@ -8,17 +8,24 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
+import pandas as pd
 from pydantic import SerializeAsAny, create_model, model_validator
 
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.runtime import Runtime
+from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
+from rankstack.core.files import write_json
 from rankstack.core.metrics import pooled
+from rankstack.core.progress import say
 from rankstack.core.settings import Affects
 from rankstack.core.shard import Shard
-from rankstack.heads.base import Head, HeadConfig, Reranker, Retriever, Setup
+from rankstack.core.spreadsheets import write_csv
+from rankstack.heads.base import Head, HeadConfig, Reranker, Retriever, Setup, TextHeadConfig
 from rankstack.heads.losses import RankingLoss, Softmax
+from rankstack.heads.passages import PassagesConfig
 from rankstack.stages.base import (
+    REPORT,
     Job,
     Model,
     RecallConfig,
@@ -28,20 +35,29 @@ from rankstack.stages.base import (
     StageConfig,
     Templates,
 )
+from rankstack.stages.common.cut_texts import mention_cut_texts
 from rankstack.stages.common.head_models import Recall, Rerank
 from rankstack.stages.common.training import train_and_save
 from rankstack.trainers.config import TrainConfig
 from rankstack.trainers.folds import first_groups
 from rankstack.trainers.loop import TrainingPlan
-from rankstack.trainers.negatives import Negatives, Sampler, Teacher
+from rankstack.trainers.negatives import Negatives, Positives, Sampler, Teacher
+from rankstack.trainers.vetoes import suspected_labels
 
 MINED_NEGATIVES = 3  # a retriever's default, where it has a stage to mine
+SUSPECTED_LABELS = "suspected_labels.csv"
 
 
 class RankerTrainConfig(TrainConfig):
+    positives: Positives = "all"
+    """An epoch trains on `all` of a query's positives, or on `one`, drawn in proportion to its grade."""
     negatives: Negatives = Negatives()
     teacher: Teacher | None = None
     """Distil an earlier stage's probabilities."""
+
+    @property
+    def vetoes(self) -> bool:
+        return self.negatives.margin is not None or bool(self.teacher and self.teacher.veto_margin is not None)
 
 
 class NeuralConfig(HeadConfig, StageConfig):
@@ -59,15 +75,25 @@ class NeuralConfig(HeadConfig, StageConfig):
 
     @model_validator(mode="after")
     def _loss_suits_the_teacher(self) -> Self:
-        loss = self.ranking_loss
-        if self.train and loss.teacher == ("unused" if self.train.teacher else "required"):
-            raise ValueError(f"the loss {loss.kind} {'takes no' if self.train.teacher else 'needs a'} train.teacher.")
+        loss, teacher = self.ranking_loss, self.train and self.train.teacher
+        distils = teacher and not teacher.only_vetoes
+        if self.train and loss.teacher == ("unused" if distils else "required"):
+            raise ValueError(f"the loss {loss.kind} {'takes no' if distils else 'needs a'} train.teacher.")
         return self
 
 
 class RetrieverConfig(NeuralConfig, RecallConfig):
     keep_vectors: Annotated[bool, Affects.OUTPUT] = False
     """Store the vectors with the scores, for a `grid` or a `blend` of vectors."""
+
+    @model_validator(mode="after")
+    def _suits_a_retriever(self) -> Self:
+        if self.keep_vectors and isinstance(self, PassagesConfig) and self.passages > 1:
+            raise ValueError("keep_vectors keeps one vector an item, so it can't go with passages.")
+        negatives = self.train.negatives if self.train else Negatives()
+        if negatives.margin is not None and not (negatives.stage or self.ranking_loss.teacher == "required"):
+            raise ValueError("train.negatives.margin goes by the mined stage's scores. Set train.negatives.stage.")
+        return self
 
 
 class RerankerConfig(NeuralConfig, RerankConfig):
@@ -111,13 +137,17 @@ class NeuralStage(Stage[NeuralT]):
     def templates(self) -> Templates:
         return self.config.templates()
 
+    def check(self, data: RankingSet, folds: pd.Series) -> None:
+        config: object = self.config
+        if self.config.train and self.config.train.vetoes and not self.head.needs_answer:
+            raise UserError("it trains on its input's top items as they stand, so it takes no veto.")
+        if isinstance(config, TextHeadConfig) and (checkpoint := self._first_checkpoint()):
+            mention_cut_texts(self.name, data, config, checkpoint)
+
     def check_environment(self) -> None:
         super().check_environment()
-        if self.backbone:
-            start = Path(self.init_from) if self.init_from else None
-            is_folder = start is not None and any(start.glob("*config.json"))
-            checkpoint = Checkpoint(self.backbone, start if is_folder else None)
-            starts_from_a_stage = start is not None and not is_folder
+        if checkpoint := self._first_checkpoint():
+            starts_from_a_stage = bool(self.init_from) and not checkpoint.folder
             self.config.check_checkpoint(checkpoint, trained=self.config.train is not None or starts_from_a_stage)
 
     def fingerprint(self) -> object:
@@ -130,23 +160,26 @@ class NeuralStage(Stage[NeuralT]):
         train = self.config.train
         if train is None:
             if job.start:
-                shutil.copytree(job.start, folder, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
+                left_out = shutil.ignore_patterns(".*", REPORT, SUSPECTED_LABELS)
+                shutil.copytree(job.start, folder, ignore=left_out, dirs_exist_ok=True)
             return
         rows, watched = self._split(job, train)
-        queries = rows.data.queries
+        samplers: list[Sampler] = []
 
         def evaluate(head: Head[Any], watched: Shard) -> float:
             scores = self.view(for_training=True).model(head)(watched.without_labels())
             return pooled(self.task.measure(watched.data, scores))
 
         def plan_for(head: Head[Any]) -> TrainingPlan[Any]:
-            units = queries["siblings"] if head.wants_siblings(rows.data) else queries.index
-            steps = train.steps(units.to_numpy(), queries["weight"].to_numpy(), job.seed)
-            sampler, metric = self._sampler(head, rows, train), partial(evaluate, head, watched) if watched else None
+            samplers.append(sampler := self._sampler(head, rows, train))
+            weights = rows.data.queries["weight"].to_numpy()[sampler.rows]
+            steps = train.steps(sampler.units(head.wants_siblings(rows.data)), weights, job.seed)
+            metric = partial(evaluate, head, watched) if watched else None
             return TrainingPlan(job.title, steps, sampler.batch, job.seed, self.task.metric, metric)
 
         build = partial(self.head, self.config, Setup(job.runtime, job.start, rows))
-        train_and_save(build, plan_for, train, job, folder)
+        if train_and_save(build, plan_for, train, job, folder) and train.vetoes:
+            _save_vetoes(job.title, rows.data, samplers[0].vetoed, folder)
 
     def load(self, folder: Path, runtime: Runtime) -> Model:
         return self.model(self.head(self.config, Setup(runtime, folder)).eval(), folder)
@@ -156,6 +189,12 @@ class NeuralStage(Stage[NeuralT]):
 
     def model(self, head: Any, folder: Path | None = None) -> Recall | Rerank:
         raise NotImplementedError
+
+    def _first_checkpoint(self) -> Checkpoint | None:
+        """What it starts from, as far as that is known before any stage has trained."""
+        start = Path(self.init_from) if self.init_from else None
+        is_folder = start is not None and any(start.glob("*config.json"))
+        return Checkpoint(self.backbone, start if is_folder else None) if self.backbone else None
 
     def _sampler(self, head: Head[Any], rows: Shard, train: RankerTrainConfig) -> Sampler:
         raise NotImplementedError
@@ -188,7 +227,7 @@ class RetrieverStage(NeuralStage[RetrieverConfig]):
             negatives = negatives.model_copy(update={"stage": self.teacher})
         default = MINED_NEGATIVES if negatives.stage else head.default_negatives(rows.data)
         count = default if negatives.count is None else negatives.count
-        return Sampler(rows, negatives, count, train.teacher, loss=loss)
+        return Sampler(rows, negatives, count, train.teacher, loss=loss, positives=train.positives)
 
 
 class RerankerStage(NeuralStage[RerankerConfig], RerankStage[RerankerConfig]):
@@ -219,8 +258,15 @@ class RerankerStage(NeuralStage[RerankerConfig], RerankStage[RerankerConfig]):
         given = train.negatives
         window = {"stage": given.stage or self.config.input, "depth": given.depth or self.config.train_depth}
         count = head.default_negatives(rows.data) if given.count is None else given.count
-        negatives = given.model_copy(update=window)
-        return Sampler(rows, negatives, count, train.teacher, head.needs_answer, self.config.ranking_loss)
+        negatives, loss = given.model_copy(update=window), self.config.ranking_loss
+        return Sampler(rows, negatives, count, train.teacher, head.needs_answer, loss, train.positives)
+
+
+def _save_vetoes(title: str, data: RankingSet, vetoed: pd.DataFrame, folder: Path) -> None:
+    pairs, queries = len(vetoed.drop_duplicates(["query", "item"])), vetoed["query"].nunique()
+    write_csv(suspected_labels(data, vetoed), folder / SUSPECTED_LABELS)
+    write_json(folder / REPORT, {"vetoed_pairs": pairs, "vetoed_queries": queries})
+    say(f"{title}: vetoed {pairs:,} negatives of {queries:,} queries, which may be missing labels")
 
 
 @cache

@@ -1,7 +1,7 @@
 """A trained head as a model that scores shards: a retriever by search, and a reranker by shortlist."""
 
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from rankstack.core.shard import Shard
 from rankstack.heads.base import Head, Reranker, Retriever
 from rankstack.stages.base import Model, RecallConfig, RerankConfig
 from rankstack.stages.common.item_vectors import ItemVectors
-from rankstack.stages.common.search import PerCatalogue, search_vectors
+from rankstack.stages.common.search import PerCatalogue, search, search_vectors
 from rankstack.stages.common.shortlist import merge, shortlist, slates_of
 
 PAIRS_AT_ONCE = 16_384
@@ -44,7 +44,8 @@ class Recall(HeadModel):
     def __call__(self, shard: Shard) -> Scores:
         data = shard.data
         queries, items = self._embed(data, "query"), self.item_vectors(data)
-        scores = search_vectors(data, queries, items, float(self.head.temperature()), self.config.listed(data))
+        find = search_vectors if items.ndim == 2 else _search_passages
+        scores = find(data, queries, items, float(self.head.temperature()), self.config.listed(data))
         if not self.keeps_vectors:
             return scores
         # Later stages take the dot products of kept vectors for cosines.
@@ -65,6 +66,17 @@ class Recall(HeadModel):
     @torch.no_grad()
     def _embed(self, data: RankingSet, side: Side) -> torch.Tensor:
         return within_memory(self.head.transformers(), partial(self.head.embed, data, side))
+
+
+def _search_passages(
+    data: RankingSet, queries: torch.Tensor, items: torch.Tensor, temperature: float, depth: int | None
+) -> Scores:
+    """By the best passage of each of the `items`, [items, passages, dimensions]."""
+
+    def similarity(rows: slice, columns: slice) -> torch.Tensor:
+        return reduce(torch.maximum, (queries[rows] @ passages.T for passages in items[columns].unbind(1)))
+
+    return search(data, similarity, temperature, depth)
 
 
 class Rerank(HeadModel):

@@ -25,8 +25,11 @@ def train_and_save(
     config: TrainConfig,
     job: Job,
     folder: Path,
-) -> None:
-    """`build` makes the untrained model, and `plan_for` says what that model is to learn from."""
+) -> bool:
+    """`build` makes the untrained model, and `plan_for` says what that model is to learn from.
+
+    Returns whether this process is the one that saved it.
+    """
     torch.manual_seed(job.seed)
     model = build()
     plan = plan_for(model)
@@ -40,3 +43,4 @@ def train_and_save(
         final.save(folder)
         write_json(folder / HISTORY, history)
         final.close()
+    return final is not None

@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
+from rankstack import UserError
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.shard import Shard
 from rankstack.core.templates import plain_text
@@ -12,6 +14,7 @@ from rankstack.testing import random_scores
 from tests.support.building import (
     assert_same_step,
     catalogue_set,
+    disturb,
     gradients,
     make_batch,
     make_head,
@@ -83,3 +86,18 @@ def test_a_three_label_classifier_gets_a_new_head_whose_scores_are_float32_under
     with torch.no_grad():
         scores = torch.tensor(head.rescore(shard, make_batch(head, shard).slates).pairs["score"].to_numpy())
     assert (scores != scores.bfloat16()).all()
+
+
+def test_a_scalar_head_can_read_an_appended_end_token(tiny, planted):
+    shard, backbone = shard_of("eedi", planted["eedi"], 3), {"model": tiny["qwen2"], "max_tokens": 64}
+    head = make_head("pairwise", "eedi", shard, backbone=backbone, readout="scalar", append_eos=True)
+    disturb(head.scalar)
+    model, slates = AutoModel.from_pretrained(tiny["qwen2"]), make_batch(head, shard).slates
+    prompts = [each.ids for slate in head.sequences(shard.data, slates, training=False) for each in slate]
+    assert all(head.tokenizer.pretrained.decode(ids).endswith("assistant\n<|im_end|>") for ids in prompts)
+    assert 60 < max(map(len, prompts)) <= 64
+    with torch.no_grad():
+        expected = torch.cat([head.scalar(model(torch.tensor([ids])).last_hidden_state[0, -1]) for ids in prompts])
+        np.testing.assert_allclose(head.rescore(shard, slates).pairs["score"], expected, atol=1e-5)
+    with pytest.raises(UserError, match="needs readout=scalar"):
+        make_head("pairwise", "eedi", shard, backbone=backbone, append_eos=True)

@@ -22,7 +22,7 @@ SMALL_PASSES = Runtime(device="cpu", batch_tokens=64)
 
 
 def whole_batch(shard, count):
-    return Sampler(shard, Negatives(), count, None).batch(np.arange(len(shard.data.queries)), np.random.default_rng(0))
+    return Sampler(shard, Negatives(), count, None).batch(np.arange(len(shard.data.labels)), np.random.default_rng(0))
 
 
 @pytest.mark.parametrize("kind", ["bert", "mpnet"])

@@ -19,6 +19,7 @@ FAST = {"rate": 3e-3, "head_rate": 3e-3, "evals": 0, "batch_size": 16}
         ("two_tower", "qwen2", 10, {}),
         ("pairwise", "bert", 30, {"input": "blind"}),
         ("pairwise", "qwen2", 20, {"input": "blind", "instruction": "", "question": " "}),
+        ("late_interaction", "bert", 10, {"input": "blind"}),
         ("listwise", "qwen2", 60, {"input": "blind", "instruction": "", "question": "", "options": 4}),
         ("context", "bert", 20, {"input": "blind", "pointer_weight": 1}),
         ("grid", None, 5, {"input": "blind", "features": ["words"]}),
