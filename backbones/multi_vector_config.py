@@ -13,6 +13,7 @@ from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.config import model_file
 from rankstack.backbones.sbert_config import MODULES, PROMPT_NAMES, SbertConfig, require_sbert_6
 from rankstack.core.data import SIDES
+from rankstack.core.errors import UserError
 from rankstack.core.files import read_json
 
 TOKENS = "token_embeddings"
@@ -21,6 +22,7 @@ PYLATE_PREFIXES = {"query": "query_prefix", "document": "document_prefix"}  # by
 PYLATE_KEYS = {*PYLATE_PREFIXES.values(), "query_length", "document_length", "query_expansion", "skiplist_words"}
 PYLATE_KEYS |= {"do_query_expansion", "attend_to_expansion_tokens", "attend_to_mask_tokens"}
 READING_KEYS = ("max_seq_length", "query_length", "document_length", "do_lower_case")
+STANFORD_METADATA = "artifact.metadata"
 COLBERT_QUERY_LENGTH = 32
 
 
@@ -34,7 +36,9 @@ def read_multi_vector(checkpoint: Checkpoint) -> MultiVectorConfig:
     """Any other model gives its token states at unit length, and keeps its prompts and lengths."""
     require_sbert_6("a multi-vector model")
     is_stanford = "HF_ColBERT" in (checkpoint.architecture.architectures or ())
-    if is_stanford and not (checkpoint.saved(MODULES) or model_file(*checkpoint.base, MODULES)):
+    has_modules = checkpoint.saved(MODULES) or model_file(*checkpoint.base, MODULES)
+    # Saved again by transformers, it keeps only its metadata, and mustn't pass for a plain encoder.
+    if not has_modules and (is_stanford or model_file(*checkpoint.base, STANFORD_METADATA)):
         return _from_stanford(checkpoint)
     saved = SbertConfig.saved(checkpoint)
     if saved.model_type == "ColBERT" or saved.model.keys() & PYLATE_KEYS:
@@ -60,7 +64,7 @@ def _from_stanford(checkpoint: Checkpoint) -> MultiVectorConfig:
     from sentence_transformers.base.modules import Dense
 
     name, revision = checkpoint.base
-    file = model_file(name, revision, "artifact.metadata")
+    file = model_file(name, revision, STANFORD_METADATA)
     saved = read_json(file) if file else {}
     prompts = {
         "query": f"{saved.get('query_token_id') or '[unused0]'} ",
@@ -70,7 +74,7 @@ def _from_stanford(checkpoint: Checkpoint) -> MultiVectorConfig:
     transformer = {"document_length": saved.get("doc_maxlen"), "query_expansion": expansion}
     settings = SbertConfig(checkpoint.base, [], transformer, {"prompts": prompts})
     if (weight := Dense.load_torch_weights(name, revision=revision).get("linear.weight")) is None:
-        raise settings.unsupported("the architecture HF_ColBERT without its linear.weight")
+        raise UserError(f"'{name}' is a ColBERT checkpoint that lacks its projection, linear.weight.")
     dense = projection(weight.shape[1], len(weight))
     dense.linear.load_state_dict({"weight": weight})
     skiplist = list(string.punctuation) if saved.get("mask_punctuation", True) else []

@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Any, Self
 
+import numpy as np
 import pandas as pd
 import torch
 from pydantic import PositiveFloat, PositiveInt, model_validator
 from scipy import sparse
+from scipy.sparse.linalg import norm
 
 from rankstack.backbones.checkpoint import Checkpoint, loading
 from rankstack.backbones.runtime import Runtime
@@ -14,6 +16,7 @@ from rankstack.backbones.sbert_config import SbertConfig, require_sbert_6
 from rankstack.backbones.tokenizer import Tokenizer
 from rankstack.core.data import RankingSet, Side, table_digest
 from rankstack.core.errors import UserError
+from rankstack.core.files import replacing
 from rankstack.core.progress import progress
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects
@@ -50,16 +53,8 @@ class Sparse(Stage[SparseConfig]):
         mention_cut_texts(self.name, data, self.config, Checkpoint(self.config.backbone))
 
     def check_environment(self) -> None:
-        """To any other model, sentence-transformers would add a layer that starts at random."""
         super().check_environment()
-        require_sbert_6("a sparse model")
-        checkpoint = Checkpoint(self.config.backbone)
-        saved = SbertConfig.saved(checkpoint)
-        predicts_words = any(name.endswith("ForMaskedLM") for name in checkpoint.architecture.architectures or ())
-        if not (saved.model_type == "SparseEncoder" if saved.entries else predicts_words):
-            raise UserError(f"'{checkpoint.config.model}' is neither a SparseEncoder nor a masked language model.")
-        if (similarity := saved.model.get("similarity_fn_name") or "dot") not in ("dot", "cosine"):
-            raise saved.unsupported(f"the similarity_fn_name {similarity}")
+        _check_is_sparse(Checkpoint(self.config.backbone))
 
     def load(self, folder: Path, runtime: Runtime) -> Model:
         return SparseModel(self.config, folder, runtime)
@@ -67,7 +62,6 @@ class Sparse(Stage[SparseConfig]):
 
 class SparseModel(Model):
     def __init__(self, config: SparseConfig, folder: Path, runtime: Runtime) -> None:
-        require_sbert_6("a sparse model")
         self.config, self.folder, self.runtime = config, folder, runtime
         self.tokenizer = Tokenizer(Checkpoint(config.backbone))  # for the templates' budgets
         self.encoder = _load_encoder(config, runtime)
@@ -84,8 +78,8 @@ class SparseModel(Model):
 
     def save_catalogue_work(self, data: RankingSet, folder: Path) -> None:
         if data.shared:
-            folder.mkdir(parents=True, exist_ok=True)
-            sparse.save_npz(folder / _index_file(data), self.index(data))
+            with replacing(folder / _index_file(data)) as temporary, temporary.open("wb") as file:
+                sparse.save_npz(file, self.index(data))
 
     def close(self) -> None:
         self.encoder.to("meta")
@@ -93,7 +87,7 @@ class SparseModel(Model):
     def _index(self, data: RankingSet) -> sparse.csr_array:
         if data.shared and (saved := self.folder / _index_file(data)).is_file():
             index = sparse.csr_array(sparse.load_npz(saved))
-            index.check_format()  # its products trust the indices
+            index.check_format(full_check=True)  # its products trust the indices
             return index
         return self._encode(data, "item")
 
@@ -112,13 +106,26 @@ class SparseModel(Model):
                 blocks.append(sparse.csr_array((weights, places), tuple(vectors.shape)))
                 bar.update(len(texts))
         matrix = sparse.vstack(blocks, format="csr")
-        return _unit_rows(matrix) if self.encoder.similarity_fn_name == "cosine" else matrix
+        if self.encoder.similarity_fn_name == "cosine":
+            matrix.data /= norm(matrix, axis=1).repeat(np.diff(matrix.indptr))
+        return matrix
+
+
+def _check_is_sparse(checkpoint: Checkpoint) -> None:
+    """To any other model, sentence-transformers would add a layer that starts at random."""
+    require_sbert_6("a sparse model")
+    saved = SbertConfig.saved(checkpoint)
+    predicts_words = any(name.endswith("ForMaskedLM") for name in checkpoint.architecture.architectures or ())
+    if not (saved.model_type == "SparseEncoder" if saved.entries else predicts_words):
+        raise UserError(f"'{checkpoint.config.model}' is neither a SparseEncoder nor a masked language model.")
+    if (similarity := saved.model.get("similarity_fn_name") or "dot") not in ("dot", "cosine"):
+        raise saved.unsupported(f"the similarity_fn_name {similarity}")
 
 
 def _load_encoder(config: SparseConfig, runtime: Runtime) -> Any:
     from sentence_transformers import SparseEncoder
 
-    backbone = config.backbone
+    _check_is_sparse(Checkpoint(backbone := config.backbone))
     with loading(backbone.model):
         encoder = SparseEncoder(
             backbone.model,
@@ -132,12 +139,6 @@ def _load_encoder(config: SparseConfig, runtime: Runtime) -> Any:
     if backbone.max_tokens:
         encoder.max_seq_length = backbone.max_tokens
     return encoder
-
-
-def _unit_rows(matrix: sparse.csr_array) -> sparse.csr_array:
-    from sklearn.preprocessing import normalize
-
-    return normalize(matrix)
 
 
 def _index_file(data: RankingSet) -> str:

@@ -129,6 +129,10 @@ def test_a_stanford_checkpoint():
     (model / "artifact.metadata").write_text(json.dumps(metadata))
     assert_as_in_the_library(head := head_of(model), model)
     assert_saves_alike(head, model)
+    (Path("saved") / "artifact.metadata").write_text("{}")
+    (Path("saved") / "modules.json").unlink()
+    with pytest.raises(UserError, match="lacks its projection"):
+        head_of(Path("saved").absolute())
 
 
 @pytest.mark.parametrize(("kind", "dimensions", "lora"), [("bert", None, None), ("bert", 8, {}), ("qwen2", 8, None)])
@@ -179,3 +183,9 @@ def test_dimensions_neither_scores_at_random_nor_replaces_a_projection():
     with pytest.raises(UserError, match="has to train"):
         head_of(Path("base").absolute(), dimensions=8)
     assert isinstance(head_of(model, dimensions=16).encoder.backbone.model, transformers.BertModel)
+
+
+@pytest.mark.slow
+def test_int8_keeps_the_expansion_tokens():
+    model = native(transformer=expansion("fixed"))
+    np.testing.assert_allclose(table(head_of(model, backbone={"engine": "int8"})), table(head_of(model)), rtol=0.02)
