@@ -43,8 +43,8 @@ def _cut_shares(
     first, end = (pools.searchsorted(data.items["pool"].to_numpy()[items], side) for side in ("left", "right"))
     partners = data.queries.index[np.random.default_rng(0).integers(first, end)]
     templates = {side: Template(getattr(config, side), side) for side in SIDES}
-    fields = {name for side in SIDES for name in data.table(side)}
-    is_known = {side: all(slot.field in fields for slot in each.slots) for side, each in templates.items()}
+    fields = {"query": {*data.queries}, "item": {*data.queries, *data.items}}
+    is_known = {side: all(slot.field in fields[side] for slot in each.slots) for side, each in templates.items()}
 
     shares: dict[Side, float] = {}
     if is_known["query"]:
