@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rankstack.backbones.chat import Chat, find_chat
 from rankstack.backbones.checkpoint import Checkpoint
+from rankstack.backbones.devices import to_device
 from rankstack.backbones.engines import check_engine, load_engine
 from rankstack.backbones.engines.base import Output
 from rankstack.backbones.input_format import InputFormat
@@ -90,8 +91,7 @@ class Embedder(nn.Module):
             ways = [self._pooled(states, mask, lengths, int(each)) for each in prompts]
             if len(ways) == 1:
                 return ways[0]
-            rows = torch.from_numpy(own * len(group) + np.arange(len(group)))
-            return torch.cat(ways).index_select(0, rows.to(mask.device, non_blocking=True))
+            return torch.cat(ways).index_select(0, to_device(own * len(group) + np.arange(len(group)), mask.device))
 
         pooled = self.backbone.final_states(sequences) if self._reads_last_token else self.backbone.run(sequences, pool)
         vectors: Tensor = self.after_pooling({"sentence_embedding": pooled})["sentence_embedding"][:, : self.dimensions]

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from rankstack.backbones.batching import pad
 from rankstack.backbones.checkpoint import Checkpoint
+from rankstack.backbones.devices import to_device
 from rankstack.backbones.engines import check_engine, load_engine
 from rankstack.backbones.input_format import InputFormat
 from rankstack.backbones.multi_vector_config import TOKENS, projection, read_multi_vector
@@ -43,7 +44,7 @@ class TokenVectors(NamedTuple):
         places = np.arange(max(sizes.max(), 1))[None]
         places = np.minimum(places, sizes - 1) if repeats_last else places
         rows = np.where((places >= 0) & (places < sizes), self.starts[texts, None] + places, len(self.vectors) - 1)
-        return nn.functional.embedding(_on(self.vectors.device, rows), self.vectors)
+        return nn.functional.embedding(to_device(rows, self.vectors.device), self.vectors)
 
     def maxsim(self, queries: Array, documents: Array) -> Tensor:
         """For each pair of texts, the sum over the query's tokens of their best products with the document's."""
@@ -120,7 +121,7 @@ class MultiVectorEncoder(nn.Module):
             with backbone.runtime.autocast():
                 states = backbone.model(**inputs).last_hidden_state  # [batch, tokens, width]
             scored = np.concatenate([line * states.shape[1] + text.scored for line, text in enumerate(batch)])
-            states = states.flatten(0, 1).index_select(0, _on(states.device, scored))
+            states = states.flatten(0, 1).index_select(0, to_device(scored, states.device))
             return self._project(states.float().to(backbone.device))  # [scored tokens, dimensions]
 
         groups, results = backbone.in_micro_batches([len(text.tokens.ids) for text in texts], forward)
@@ -133,7 +134,7 @@ class MultiVectorEncoder(nn.Module):
         encoded: TokenVectors = self(texts)
         scores = encoded.maxsim(queries, documents)
         if self.similarity == "meanmaxsim":
-            return scores / _on(scores.device, encoded.sizes[queries].clip(1))
+            return scores / to_device(encoded.sizes[queries].clip(1), scores.device)
         return scores
 
     def save(self, folder: Path) -> None:
@@ -196,7 +197,3 @@ class MultiVectorEncoder(nn.Module):
         if side == "query" and self.expansion and self.expansion["strategy"] == "fixed":
             limit = self.expansion["length"]
         return min(limit, checkpoint.position_limit or limit)
-
-
-def _on(device: torch.device, values: Array) -> Tensor:
-    return torch.from_numpy(values).to(device, non_blocking=True)

@@ -27,6 +27,7 @@ DESCRIPTIONS = [
     *("config.json", "config_sentence_transformers.json", "sentence_*_config.json", "modules.json"),
     *("generation_config.json", "quantize_config.json", "[0-9]_*/config.json", "[0-9]_*/*.safetensors"),
     *("tokenizer*", "vocab.*", "merges.txt", "*.model", "special_tokens_map.json", "added_tokens.json", "*.jinja"),
+    *("artifact.metadata", "router_config.json", "*_[0-9]_*/*.json", "*_[0-9]_*/*.safetensors"),  # ColBERT; a Router
 ]
 
 

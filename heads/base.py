@@ -105,7 +105,7 @@ class Slate:
     target: Array = field(default_factory=lambda: np.empty(0))
     relevance: Array = field(default_factory=lambda: np.empty(0))
     teacher: Array = field(default_factory=lambda: np.empty(0))
-    positives: Array = field(default_factory=lambda: np.empty(0))  # all of the query's, listed or not
+    positives: Array = field(default_factory=lambda: np.empty(0))  # all of the query's, and vetoed items
     loss: RankingLoss = field(default_factory=Softmax)
 
     def select(self, rows: Array) -> Self:
@@ -213,7 +213,10 @@ class Retriever(Head[SettingsT]):
 
     @abstractmethod
     def embed(self, data: RankingSet, side: Side) -> Tensor:
-        """A vector for each row of one side: a unit vector, to rank by the cosine."""
+        """A vector for each row of one side: a unit vector, to rank by the cosine.
+
+        Items may have several each, as [items, passages, dimensions], of which the best counts.
+        """
 
     @abstractmethod
     def temperature(self) -> Tensor: ...

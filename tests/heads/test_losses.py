@@ -64,7 +64,7 @@ def test_padding_and_masked_items_change_no_loss_and_get_no_gradient(loss):
     assert not logits.grad[~mask].any()
 
 
-@pytest.mark.parametrize("kind", ["two_tower", "pairwise", "listwise", "context", "grid", "joint"])
+@pytest.mark.parametrize("kind", ["two_tower", "late_interaction", "pairwise", "listwise", "context", "grid", "joint"])
 def test_every_head_descends_on_every_loss(tiny, planted, kind):
     data = shard_of("retrieval", planted["retrieval"]).data
     shard = Shard(data, {"earlier": random_scores(data), "teacher": random_scores(data, 1, bonus=2)})

@@ -17,6 +17,7 @@ HEADS = {
     "two_tower on BERT": ("two_tower", "bert"),
     "two_tower on MPNet": ("two_tower", "mpnet"),
     "two_tower on Qwen2": ("two_tower", "qwen2"),
+    "late_interaction on BERT": ("late_interaction", "bert"),
     "pairwise on BERT": ("pairwise", "bert"),
     "pairwise on DeBERTa": ("pairwise", "deberta-v2"),
     "pairwise on Qwen2": ("pairwise", "qwen2"),
