@@ -29,7 +29,7 @@ SIZES = "grid.json"
 # The most pairs in one matrix. Memory grows with them, so more siblings than that are read in groups.
 MOST_PAIRS_TO_TRAIN, MOST_PAIRS_TO_SCORE = 2**15, 2**18
 MOST_ITEMS_TO_TRAIN = 1024  # the transformer's work grows with their square
-PAIRS_A_TOKEN = 16  # a micro-batch's budget of padded pairs, by runtime.batch_tokens
+CPU_PAIRS_A_TOKEN, GPU_PAIRS_A_TOKEN = 4, 32  # a micro-batch's budget of padded pairs, by runtime.batch_tokens
 CPU_PASS_COST = 1000  # the padded pairs that take a CPU as long as one more pass does
 
 
@@ -129,7 +129,8 @@ class Grid(Reranker[GridConfig]):
     @property
     def batch_pairs(self) -> int:
         """It follows a backbone's budget, which is halved when memory runs out."""
-        return PAIRS_A_TOKEN * min(each.batch_tokens for each in (self.runtime, *self.transformers()))
+        tokens: int = min(each.batch_tokens for each in (self.runtime, *self.transformers()))
+        return tokens * (GPU_PAIRS_A_TOKEN if is_gpu(self.device) else CPU_PAIRS_A_TOKEN)
 
     def losses(self, batch: Batch, process: Process) -> list[Loss]:
         def loss(inputs: Inputs, truth: Truth) -> Tensor:

@@ -78,7 +78,8 @@ class Joint(Grid):
         if self.config.token_dropout:
             sequences = [_thinned(tokens, self.config.token_dropout, batch.rng) for tokens in sequences]
         # One backward pass serves the encoder, so all micro-batches' activations are held unless they are recomputed.
-        recomputes = sum(each.inputs.prior.size for each, _ in micro_batches) > self.batch_pairs
+        pairs = sum(each.inputs.prior.size for each, _ in micro_batches)
+        recomputes = len(micro_batches) > 1 and pairs > 2 * self.batch_pairs
 
         def term(vectors: Tensor, micro_batch: MicroBatch, truth: Truth) -> Tensor:
             return self._loss(self._with_vectors(micro_batch, texts, vectors), truth)

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
 
+import numpy as np
 import pandas as pd
 from pydantic import NonNegativeInt, PositiveInt
 
@@ -23,6 +24,7 @@ from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.config import BackboneConfig
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
+from rankstack.core.arrays import Array
 from rankstack.core.data import RankingSet, Side
 from rankstack.core.errors import UserError
 from rankstack.core.fields import Field
@@ -36,7 +38,7 @@ from rankstack.trainers.config import TrainConfig
 
 Output = Scores | Field
 Templates = list[tuple[Template, tuple[Side, ...]]]  # each with the sides whose fields it may read
-Final = Literal["mean_scores", "mean_adapters", "refit"]
+Final = Literal["mean_scores", "mean_adapters", "continued", "refit"]
 
 TRAIN = "train"
 RECALL_DEPTH = 100
@@ -54,7 +56,8 @@ class StageConfig(Settings):
     folds: Annotated[list[NonNegativeInt] | None, Affects.NOTHING] = None
     """The folds to train a model for, if not the split's. More can be added later."""
     final: Annotated[Final, Affects.NOTHING] = "mean_scores"
-    """What scores the test set: all fold models, their averaged weights, or one more trained on every row."""
+    """What scores the test set: all fold models, their averaged weights, the first one after it has `continued` on
+    the rows that it left out, or one more trained on every row."""
 
     seed: Annotated[NonNegativeInt | None, Affects.NOTHING] = None
     """If not the recipe's."""
@@ -136,9 +139,17 @@ class Job:
     probe: Callable[[float], None] | None = None  # if set: take a few steps only, and tell it what all would take
     # For a fusion, by fold: the other folds, scored by models that left this one out too, where that matters.
     shards_without: Mapping[int, Callable[[], Iterator[Shard]]] = field(default_factory=dict)
+    new_queries: Array | None = None  # if set, the model at `start` has trained on all the rows but these
 
     def rows(self) -> Shard:
         return Shard.concat(list(self.shards()))
+
+    def trains_on(self, data: RankingSet) -> Array:
+        """A mask of the queries. A continued model takes the new ones, and as many others so as not to forget."""
+        if self.new_queries is None:
+            return np.ones(len(data.queries), bool)
+        is_new = data.queries.index.isin(self.new_queries)
+        return np.asarray(is_new | data.thinned(is_new.sum() / max((~is_new).sum(), 1)))
 
 
 class Model(ABC):
@@ -208,6 +219,11 @@ class BaseStage(ABC, Generic[ConfigT]):
     @property
     def distributes(self) -> bool:
         """Whether several processes can share its training."""
+        return False
+
+    @property
+    def can_continue(self) -> bool:
+        """Whether `fit` heeds `Job.new_queries`."""
         return False
 
     @property

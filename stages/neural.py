@@ -8,6 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
 
+import numpy as np
 import pandas as pd
 from pydantic import SerializeAsAny, create_model, model_validator
 
@@ -134,6 +135,10 @@ class NeuralStage(Stage[NeuralT]):
         train = self.config.train
         return bool(train and train.evals and not train.patience)
 
+    @property
+    def can_continue(self) -> bool:
+        return self.config.train is not None
+
     def templates(self) -> Templates:
         return self.config.templates()
 
@@ -163,6 +168,8 @@ class NeuralStage(Stage[NeuralT]):
                 left_out = shutil.ignore_patterns(".*", REPORT, SUSPECTED_LABELS)
                 shutil.copytree(job.start, folder, ignore=left_out, dirs_exist_ok=True)
             return
+        if job.new_queries is not None:
+            train = train.continued()
         rows, watched = self._split(job, train)
         samplers: list[Sampler] = []
 
@@ -173,7 +180,9 @@ class NeuralStage(Stage[NeuralT]):
         def plan_for(head: Head[Any]) -> TrainingPlan[Any]:
             samplers.append(sampler := self._sampler(head, rows, train))
             weights = rows.data.queries["weight"].to_numpy()[sampler.rows]
-            steps = train.steps(sampler.units(head.wants_siblings(rows.data)), weights, job.seed)
+            units = sampler.units(head.wants_siblings(rows.data))
+            used = np.flatnonzero(job.trains_on(rows.data)[sampler.rows])
+            steps = [used[step] for step in train.steps(units[used], weights[used], job.seed)]
             metric = partial(evaluate, head, watched) if watched else None
             return TrainingPlan(job.title, steps, sampler.batch, job.seed, self.task.metric, metric)
 
@@ -199,13 +208,9 @@ class NeuralStage(Stage[NeuralT]):
     def _sampler(self, head: Head[Any], rows: Shard, train: RankerTrainConfig) -> Sampler:
         raise NotImplementedError
 
-    def _trimmed(self, shard: Shard) -> Shard:
-        """The shard without the scores that training won't read, since all shards are held at once."""
-        return shard
-
     def _split(self, job: Job, train: RankerTrainConfig) -> tuple[Shard, Shard | None]:
         """The rows to train on, and those to watch. A metric that decides anything never sees validation."""
-        rows = Shard.concat(list(map(self._trimmed, job.shards())))
+        rows = job.rows()
         if train.patience:
             groups = rows.data.queries["group"]
             inner = first_groups(groups, math.ceil(train.inner_share * groups.nunique()))
@@ -247,7 +252,7 @@ class RerankerStage(NeuralStage[RerankerConfig], RerankStage[RerankerConfig]):
     def model(self, head: Reranker[Any], folder: Path | None = None) -> Rerank:
         return Rerank(head, self.config, self.config.input)
 
-    def _trimmed(self, shard: Shard) -> Shard:
+    def trimmed(self, shard: Shard) -> Shard:
         train, name = self.config.train, self.config.input
         if not (train and self.head.needs_answer) or name == self.teacher:
             return shard

@@ -11,6 +11,9 @@ from rankstack.core.arrays import Array, Segments, chunks
 from rankstack.core.settings import Settings, Share
 
 
+CONTINUED_RATE = 0.25  # of the first training's
+
+
 class TrainConfig(Settings):
     data: list[str] = ["train"]  # noqa: RUF012 - pydantic copies defaults
     """Any of `train`, the recipe's external `sets`, and stages that make rows. Several are mixed."""
@@ -21,6 +24,8 @@ class TrainConfig(Settings):
     """AdamW's peak learning rate for the backbone."""
     head_rate: PositiveFloat = 1e-3
     """The peak rate of layers that start at random, such as all of a grid's."""
+    lora_b_ratio: PositiveFloat = 1.0
+    """LoRA's B matrices learn at this many times `rate`, as in LoRA+."""
     warmup: Share = 0.1
     """The share of the steps over which the rates rise to their peaks."""
     scheduler: Literal["linear", "cosine", "inverse_sqrt", "constant"] = "linear"
@@ -45,6 +50,17 @@ class TrainConfig(Settings):
         if not self.data or len(set(self.data)) < len(self.data):
             raise ValueError("data must name at least one set, and each only once.")
         return self
+
+    def continued(self) -> Self:
+        """For a model that has trained under these settings already, and is to lose none of it."""
+        rates = {"rate": CONTINUED_RATE * self.rate, "head_rate": CONTINUED_RATE * self.head_rate}
+        return self.model_copy(update=rates | {"epochs": min(self.epochs, 1), "patience": None, "evals": 0})
+
+    def peak_rate(self, name: str, is_pretrained: bool) -> float:
+        """Of the weight with this name. An adapter counts as pretrained."""
+        if not is_pretrained:
+            return self.head_rate
+        return self.rate * self.lora_b_ratio if ".lora_B." in name else self.rate
 
     def learning_rate_schedule(self, optimizer: Any, total: int) -> Callable[[int], float]:
         """From a step's number, the share of the peak rate. transformers' own warm-up wastes a step at a rate of 0."""

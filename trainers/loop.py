@@ -58,10 +58,7 @@ class Trainer(Generic[BatchT]):
         model.load_state_dict(saved.get("weights", {}), strict=False)
 
         pretrained = {id(weight) for backbone in model.transformers() for weight in backbone.pretrained_weights()}
-        rates = {
-            name: config.rate if id(weight) in pretrained else config.head_rate
-            for name, weight in model.named_parameters()
-        }
+        rates = {name: config.peak_rate(name, id(weight) in pretrained) for name, weight in model.named_parameters()}
         self.is_sharded = runtime.shards_weights and bool(model.transformers())
         self.strategy = (FullySharded if self.is_sharded else DataParallel)(model, runtime)
         self.weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}

@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -61,12 +62,12 @@ class Fitting(Models):
         return [self.model(name, left_out) for left_out in self.folds.models(name)]
 
     def final_models(self, name: str) -> list[Fitted]:
-        final, models = (
-            self.graph.stages[name].config.final,
-            [self.model(name, each) for each in self.folds.final(name)],
-        )
+        final = self.graph.stages[name].config.final
+        models = [self.model(name, each) for each in self.folds.final(name)]
         if final == "refit":
             return [self.model(name, ())]
+        if final == "continued" and self.folds.trains_per_fold(name):
+            return [self._continued(name, self.folds.final(name)[0])]
         if final == "mean_scores" or len(models) == 1:
             return models
 
@@ -78,13 +79,13 @@ class Fitting(Models):
     def model(self, name: str, left_out: LeftOut) -> Fitted:
         left_out = left_out if self.folds.trains_per_fold(name) else ()
         if (name, left_out) not in self._models:
-            build = partial(self._fit, name, left_out)
+            build = partial(self._fit, name, partial(self.job, name, left_out))
             self._models[name, left_out] = self._cached(name, self._key(name, left_out), build)
         return self._models[name, left_out]
 
-    def job(self, name: str, left_out: LeftOut, work: Path) -> Job:
+    def job(self, name: str, left_out: LeftOut, work: Path, start: Fitted | None = None) -> Job:
         """What a model trains on. Everything that it reads is computed first."""
-        start, shards = self._start(name, left_out), self._shards(name, left_out)
+        start, shards = start or self._start(name, left_out), self._shards(name, left_out)
         validation = None
         if self.graph.stages[name].watches_validation and (fold := self.folds.watched(name, left_out)) is not None:
             validation = self.scoring.inputs(name, self.data.folds[fold], for_training=True)(0)
@@ -101,6 +102,15 @@ class Fitting(Models):
             probe=None if self.projections is None else partial(self.projections.__setitem__, name),
             shards_without={fold: self._shards(name, (fold,)) for fold in self._nested_folds(name)},
         )
+
+    def _continued(self, name: str, left_out: LeftOut) -> Fitted:
+        first = self.model(name, left_out)
+
+        def job(work: Path) -> Job:
+            new = self.data.folds[left_out[0]].data.queries.index.to_numpy()
+            return replace(self.job(name, (), work, first), title=f"{name}, continued", new_queries=new)
+
+        return self._cached(name, digest("continued", first.key, self._key(name, ())), partial(self._fit, name, job))
 
     def _cached(self, name: str, key: str, build: Builder) -> Fitted:
         return Fitted(key, lambda: self.cache.get(key, name, TRAINING, build))
@@ -172,8 +182,8 @@ class Fitting(Models):
             start and start.key,
         )
 
-    def _fit(self, name: str, left_out: LeftOut, result: Path, work: Path) -> None:
-        stage, job = self.graph.stages[name], self.job(name, left_out, work)
+    def _fit(self, name: str, make_job: Callable[[Path], Job], result: Path, work: Path) -> None:
+        stage, job = self.graph.stages[name], make_job(work)
         self.scoring.release()
         shutil.rmtree(result)  # an interrupted try may have begun to save
         result.mkdir()
@@ -187,7 +197,7 @@ class Fitting(Models):
             else:
                 share_job(job, stage)
                 if job.runtime.trainer_count > 1:
-                    self.launcher.train(name, left_out, result, work)
+                    self.launcher.train(name, result, work)
                 else:
                     stage.fit(shared_job(work, job.runtime, job.probe), result)
         job.runtime.free_memory()

@@ -5,12 +5,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.files import read_json, write_json
 from rankstack.core.mapped import read_mapped, write_mapped
 from rankstack.stages.base import BaseStage, Job
 
-SHARED, DESCRIPTION, TRAINING, VALIDATION = "shared", "job.json", "training", "validation"
+SHARED = "shared"
+DESCRIPTION, TRAINING, VALIDATION, NEW_QUERIES = "job.json", "training", "validation", "new_queries.npy"
 
 
 def share_job(job: Job, stage: BaseStage[Any]) -> None:
@@ -21,6 +24,8 @@ def share_job(job: Job, stage: BaseStage[Any]) -> None:
         write_mapped(lambda: iter([validation]), folder / VALIDATION)
     described = {name: getattr(job, name) for name in ("title", "size", "trial_share", "seed")}
     write_json(folder / DESCRIPTION, described | {"start": job.start and str(job.start.absolute())})
+    if job.new_queries is not None:
+        np.save(folder / NEW_QUERIES, job.new_queries)
 
 
 def shared_job(work: Path, runtime: Runtime, probe: Callable[[float], None] | None = None) -> Job:
@@ -35,4 +40,5 @@ def shared_job(work: Path, runtime: Runtime, probe: Callable[[float], None] | No
         runtime=runtime,
         work=work,
         probe=probe,
+        new_queries=np.load(folder / NEW_QUERIES) if (folder / NEW_QUERIES).exists() else None,
     )

@@ -17,7 +17,7 @@ from rankstack.reports import terminal
 HERE = Path(__file__).parent
 TRAIN, TEST, ITEMS, QUERIES = 139_000, 20_000, 1_000_000, 2_000
 LONG_NOTEBOOK = [3300, 1700]  # code and markdown cells
-SECONDS_BETWEEN_READINGS = 0.25
+SECONDS_BETWEEN_READINGS = 0.5
 
 
 def measured(case, *arguments):

@@ -61,7 +61,9 @@ def test_folds_can_be_added_later_and_feed_a_reranker_trained_once(run, cascade,
     assert len(list((result.folder / "models" / "recall").iterdir())) == 3
 
 
-@pytest.mark.parametrize(("final", "models"), [("mean_scores", 3), ("mean_adapters", 1), ("refit", 1)])
+@pytest.mark.parametrize(
+    ("final", "models"), [("mean_scores", 3), ("mean_adapters", 1), ("continued", 1), ("refit", 1)]
+)
 def test_each_final_model_predicts_the_runs_submission(run, tiny, planted, final, models):
     recall = {
         "kind": "two_tower",
