@@ -10,7 +10,6 @@ from pydantic import AfterValidator, NonNegativeFloat, NonNegativeInt, PositiveF
 from rankstack.core.arrays import Array, Segments, chunks
 from rankstack.core.settings import Settings, Share
 
-
 CONTINUED_RATE = 0.25  # of the first training's
 
 
