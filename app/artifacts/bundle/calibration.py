@@ -7,11 +7,12 @@ import numpy as np
 
 from rankstack.artifacts.saved_run import SavedRun
 from rankstack.backbones.tokenizer import Tokens
+from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
 from rankstack.core.progress import say
 from rankstack.core.scores import Scores
 from rankstack.pipeline.cache import Cache
-from rankstack.pipeline.datasets import TEST, Part
+from rankstack.pipeline.datasets import Part
 from rankstack.pipeline.score import Scoring
 from rankstack.recipes import external_sets
 from rankstack.recipes.graph import Graph
@@ -40,10 +41,8 @@ def measure(saved: SavedRun, graph: Graph, sample: Part, with_prompts: bool = Fa
     return Measured(scores, prompts)
 
 
-def sample_of(saved: SavedRun, graph: Graph, required: bool) -> Part | None:
+def training_queries(saved: SavedRun, graph: Graph, required: bool) -> RankingSet | None:
     """From `data=`, or else from where the run found its data. A visible test set may be too small to serve."""
-    if not required and saved.catalogue() is None:
-        return None
     recipe = graph.recipe
     recipe = recipe.model_copy(update={"data": recipe.data or Path(saved.manifest["recipe"]["data"])})
     try:
@@ -51,10 +50,10 @@ def sample_of(saved: SavedRun, graph: Graph, required: bool) -> Part | None:
     except UserError:
         if required or graph.recipe.data:
             raise UserError(f"export needs the task's data, which is not at {recipe.data}. Give data=DIR.") from None
-        say("the bundle gets no item vectors, since the run's data has moved. To add them, give data=DIR")
+        say("the bundle gets no probes and no item vectors, since the run's data has moved. To add them, give data=DIR")
         return None
-    data = external_sets.with_item_text(recipe.plugin.read_train(source), saved.item_text()).without_labels()
-    return Part.of(TEST, data.select(data.sample(QUERIES if required else 1)).shards()[0])
+    data = external_sets.with_item_text(recipe.plugin.read_train(source), saved.item_text())
+    return data.select(data.sample(QUERIES)).shards()[0]
 
 
 def drift(before: Measured, after: Measured) -> dict[str, dict[str, float]]:

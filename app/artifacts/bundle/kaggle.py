@@ -42,14 +42,9 @@ def check_handle(handle: str) -> None:
 
 
 def write(
-    bundle: Path,
-    names: Names,
-    task: Task[Any],
-    attached: Mapping[str, str],
-    own_environment: bool,
-    overrides: list[str],
+    bundle: Path, names: Names, task: Task[Any], attached: Mapping[str, str], settings: Mapping[str, object]
 ) -> None:
-    """`attached` holds the handle of each stage's base model, where the bundle has no copy."""
+    """`attached` holds the handle of each base model that isn't copied, by stage. `settings` are the notebook's."""
     dataset = f"{names.user}/{names.slug}"
     models = sorted(set(filter(MODEL_HANDLE.fullmatch, attached.values())))
     datasets = {"/".join(handle.split("/")[:2]) for handle in attached.values() if handle not in models}
@@ -76,10 +71,9 @@ def write(
         "BUNDLE": dataset,
         "DATA": task.competition or "OWNER/DATASET",
         "MODELS": dict(attached),
-        "OVERRIDES": overrides,
         "SUBMISSION": task.submission_name,
         "HIDDEN_QUERIES": task.hidden_queries,
-        "OWN_ENVIRONMENT": own_environment,
+        **settings,
     }
     _write_notebook(bundle / NOTEBOOK_FOLDER / NOTEBOOK, parameters)
 

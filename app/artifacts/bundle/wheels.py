@@ -1,9 +1,10 @@
-"""The wheels that a Kaggle notebook installs offline: rankstack itself, and whatever Kaggle's image may lack."""
+"""The wheels that a Kaggle notebook installs offline: rankstack, and its libraries at the versions that ran here."""
 
 import subprocess
 import sys
+import tempfile
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from importlib import metadata, resources
 from pathlib import Path
 from typing import Literal
@@ -19,58 +20,82 @@ Cuda = Literal[12, 13]
 
 FOLDER, REQUIREMENTS = "wheels", "requirements.txt"
 LAYERS = ("backbones", "configs", "core", "heads", "stages", "tasks", "trainers")
-PYTHON = "3.12"
-PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(5, 36))]
-# Large, or tied to the image's CUDA. Kaggle's own versions are within rankstack's ranges.
-IN_THE_IMAGE = {"torch", "torchvision", "numpy", "pandas", "scipy", "scikit-learn", "pyarrow", "catboost", "lightgbm"}
+GLIBC = 35  # of the image's Ubuntu 22.04
+PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc in range(5, GLIBC + 1))]
+# Large, or tied to the image's CUDA. The notebook checks that Kaggle's own versions are within rankstack's ranges.
+IN_THE_IMAGE = {"torch", "numpy", "pandas", "scipy", "scikit-learn", "pyarrow", "catboost", "lightgbm"}
 IN_THE_IMAGE |= {"matplotlib", "omegaconf"}
+ONLY_TO_EXPORT = {"uv"}
 VLLM = {12: "vllm<0.20", 13: "vllm>=0.20"}
 
 
-def write(folder: Path, extras: Collection[str], plugins: Collection[str], cuda: Cuda, download: bool) -> None:
+def write(folder: Path, extras: Collection[str], plugins: Collection[str], python: str | None, cuda: Cuda) -> None:
+    """Wheels for this version of `python`, or with None just rankstack's, and a list of all that must be installed."""
     folder.mkdir()
-    own = _own_wheel(folder)
-    suffix = f"[{','.join(sorted(extras))}]" if extras else ""
-    (folder / REQUIREMENTS).write_text(
-        "".join(f"{name}\n" for name in (f"rankstack{suffix}", *plugins)), encoding="utf-8"
+    _own_wheel(folder)
+    needed = _requirements(extras)
+    if python:
+        if "gptq" in extras:
+            raise UserError(
+                "gptqmodel has no wheels, so on Kaggle it takes vLLM to read AWQ or GPTQ weights. "
+                "Set those stages' backbone.engine=vllm, quantise to nf4, or use --no-wheels."
+            )
+        say(f"downloading wheels for Python {python}")
+        if "vllm" in extras:  # it pins its own torch, so it gets a whole environment
+            needed = pins = resolve([VLLM[cuda], *needed.values()], python, excluded=())
+        else:
+            pins = resolve(needed.values(), python, excluded=IN_THE_IMAGE)
+            needed |= pins
+        _download(folder, pins.values(), python)
+    _write_lines(folder / REQUIREMENTS, [*needed.values(), *plugins])
+
+
+def resolve(requirements: Iterable[str], python: str, excluded: Collection[str]) -> dict[str, str]:
+    """By name, a pin for all that they need on Kaggle. Each is the version installed here, wherever that can be.
+
+    It takes uv, since pip judges markers such as `python_version > "3.11"` by the Python that it runs on.
+    """
+    with tempfile.TemporaryDirectory(prefix="rankstack-") as scratch:
+        wanted, excludes, lock = (Path(scratch, name) for name in ("requirements.in", "excludes.txt", REQUIREMENTS))
+        _write_lines(wanted, requirements)
+        _write_lines(excludes, excluded)
+        # uv prefers the versions that its output file holds already.
+        _write_lines(lock, (f"{each.name}=={each.version}" for each in metadata.distributions() if each.name))
+        target = [f"--python-version={python}", f"--python-platform=x86_64-manylinux_2_{GLIBC}", "--only-binary=:all:"]
+        files = [str(wanted), f"--excludes={excludes}", f"--output-file={lock}", "--no-header", "--no-annotate"]
+        _run("uv", "pip", "compile", f"--python={sys.executable}", *target, *files)
+        return {pin.partition("==")[0]: pin for pin in lock.read_text("utf-8").splitlines()}
+
+
+def _requirements(extras: Collection[str]) -> dict[str, str]:
+    """By name, what rankstack itself asks for."""
+    needed = {}
+    for each in map(Requirement, metadata.requires("rankstack") or ()):
+        applies = not each.marker or any(each.marker.evaluate({"extra": extra}) for extra in extras)
+        if applies and each.name not in ONLY_TO_EXPORT:
+            each.marker = None
+            needed[str(canonicalize_name(each.name))] = str(each)
+    return needed
+
+
+def _download(folder: Path, pins: Iterable[str], python: str) -> None:
+    target = ["--only-binary=:all:", f"--python-version={python}", *(f"--platform={each}" for each in PLATFORMS)]
+    _run("pip", "download", "--no-deps", f"--dest={folder}", *target, *pins)
+
+
+def _run(tool: str, *arguments: str) -> None:
+    done = subprocess.run(
+        [sys.executable, "-m", tool, *arguments, "--quiet"], capture_output=True, text=True, check=False
     )
-    if not download:
-        return
-    if "gptq" in extras:
-        raise UserError(
-            "gptqmodel has no wheels, so on Kaggle it takes vLLM to read AWQ or GPTQ weights. "
-            "Set those stages' backbone.engine=vllm, quantise to nf4, or use --no-wheels."
-        )
-    if "vllm" in extras:  # it pins its own torch, so it gets a whole environment
-        _download(folder, [f"{own}{suffix}", VLLM[cuda]])
-    else:
-        _download(folder, ["--no-deps", *sorted(set(_needed("rankstack", extras, set())))])
+    if done.returncode:
+        raise UserError(f"{tool} couldn't get the wheels. To go without them, use --no-wheels.\n{done.stderr.strip()}")
 
 
-def _needed(name: str, extras: Collection[str], seen: set[str]) -> Iterator[str]:
-    """All that a package needs, at the versions that are installed here."""
-    for requirement in map(Requirement, metadata.requires(name) or ()):
-        settings = ({"python_version": PYTHON, "sys_platform": "linux", "extra": each} for each in ("", *extras))
-        applies = not requirement.marker or any(map(requirement.marker.evaluate, settings))
-        if applies and (key := canonicalize_name(requirement.name)) not in IN_THE_IMAGE | seen:
-            seen.add(key)
-            if any(metadata.distributions(name=key)):
-                yield f"{key}=={metadata.version(key)}"
-                yield from _needed(key, requirement.extras, seen)
-            else:
-                yield f"{key}{requirement.specifier}"
+def _write_lines(path: Path, lines: Iterable[str]) -> None:
+    path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
 
 
-def _download(folder: Path, arguments: list[str]) -> None:
-    say(f"downloading wheels for Python {PYTHON}")
-    target = ["--only-binary=:all:", f"--python-version={PYTHON}", *(f"--platform={each}" for each in PLATFORMS)]
-    command = [sys.executable, "-m", "pip", "download", "--quiet", "--dest", str(folder), *target, *arguments]
-    if (done := subprocess.run(command, capture_output=True, text=True, check=False)).returncode:
-        cause = done.stderr.strip().rpartition("\n")[2]
-        raise UserError(f"pip couldn't download the wheels ({cause}). To go without them, use --no-wheels.")
-
-
-def _own_wheel(folder: Path) -> Path:
+def _own_wheel(folder: Path) -> None:
     """From the installed files, so that the bundle runs the very code that made it."""
     installed = metadata.distribution("rankstack")
     info = f"rankstack-{installed.version}.dist-info"
@@ -87,7 +112,6 @@ def _own_wheel(folder: Path) -> Path:
             wheel.write(file, name)
         for name, text in content.items():
             wheel.writestr(name, text)
-    return path
 
 
 def _package_files() -> Iterator[tuple[str, Path]]:

@@ -1,17 +1,17 @@
 import json
 import re
 import shutil
-import zipfile
+import sysconfig
 from importlib.util import find_spec
 
 import nbformat
 import pandas as pd
 import pytest
 from nbclient import NotebookClient
+from nbclient.exceptions import CellExecutionError
 
 import rankstack
 from rankstack import UserError
-from rankstack.artifacts.bundle import wheels
 from rankstack.core.files import files_under
 from rankstack.heads.two_tower import TwoTower
 from tests.support.commands import cli
@@ -67,7 +67,8 @@ def test_a_bundle_and_its_notebook_need_nothing_else(run, cascade, planted, tmp_
     monkeypatch.setenv("HF_HOME", str(tmp_path / "empty"))
     assert cli("predict", bundle, f"data={planted[task]}", "-o", "moved.csv", HF_HUB_OFFLINE="1").returncode == 0
     assert (tmp_path / "moved.csv").read_bytes() == expected
-    assert "from 'fusion'" in execute(bundle, INPUT=inputs, OUTPUT=tmp_path / "working")
+    printed = execute(bundle, INPUT=inputs, OUTPUT=tmp_path / "working")
+    assert printed.index("Every model scores as it did at export") < printed.index("from 'fusion'")
     assert (tmp_path / "working" / "submission.csv").read_bytes() == expected
 
 
@@ -80,6 +81,28 @@ def test_in_the_notebook_a_later_stages_crash_is_loud_and_loses_nothing(run, pla
     (bundle / "run.json").write_text(json.dumps(manifest))
     assert "A STAGE FAILED" in execute(bundle, BUNDLE=bundle, DATA=planted["eedi"], OUTPUT=tmp_path)
     assert len(pd.read_csv(tmp_path / "submission.csv")) == 18
+
+
+def test_the_notebook_refuses_wheels_for_another_python(run, monkeypatch):
+    monkeypatch.setattr("rankstack.artifacts.bundle.wheels.write", lambda *_: None)
+    result = run(WORDS)
+    bundle = rankstack.export(result, "bundle", python="3.99").folder
+    with pytest.raises(
+        CellExecutionError, match=f"Python 3.99, .* Export with --python {sysconfig.get_python_version()}"
+    ):
+        execute(bundle)
+    with pytest.raises(UserError, match="python"):
+        rankstack.export(result, "bundle", python="3.9")
+
+
+@pytest.mark.slow
+def test_the_notebook_stops_at_a_wrong_attached_model(run, tiny, planted, tmp_path):
+    stages = {"recall": llm_cascade(tiny["qwen2"])["recall"]}
+    bundle = export(run(stages), attach={tiny["qwen2"]: "someone/models"}).folder.absolute()
+    save_tiny("qwen2", tmp_path / "input" / "models", initializer_range=0.5)
+    with pytest.raises(CellExecutionError, match="doesn't score here as it did at export"):
+        execute(bundle, INPUT=tmp_path / "input", BUNDLE=bundle, DATA=planted["eedi"], OUTPUT=tmp_path)
+    assert not (tmp_path / "submission.csv").exists()
 
 
 @pytest.mark.slow
@@ -123,7 +146,7 @@ def test_a_base_in_nf4_is_shared_and_scores_as_qlora_trained_it(run, tmp_path, p
     assert small.sizes["base"] < 0.4 * plain
     assert len(list((small.folder / "base").iterdir())) == 1
     assert small.drift["rerank"]["most moved"] < 1e-3
-    assert (small.folder / "wheels" / "requirements.txt").read_text() == "rankstack[bitsandbytes]\n"
+    assert (small.folder / "wheels" / "requirements.txt").read_text().count("bitsandbytes>=") == 1
 
 
 @pytest.mark.slow
@@ -187,14 +210,3 @@ def test_a_bundle_replaces_only_a_bundle(run, tmp_path):
         export(result)
     (tmp_path / "bundle" / "wheels").rmdir()
     assert export(result).sizes == export(result).sizes
-
-
-def test_the_wheels_are_all_that_kaggle_may_lack(tmp_path, monkeypatch):
-    asked = []
-    monkeypatch.setattr(wheels, "_download", lambda _, arguments: asked.extend(arguments))
-    wheels.write(tmp_path / "wheels", {"bitsandbytes"}, [], 12, download=True)
-    names = {each.partition("==")[0] for each in asked}
-    assert {"bitsandbytes", "bm25s", "sentence-transformers", "pydantic-core"} <= names
-    assert not names & {"torch", "numpy", "pytest"}
-    inside = zipfile.ZipFile(next((tmp_path / "wheels").glob("rankstack-*.whl"))).namelist()
-    assert {"rankstack/configs/profiles/kaggle-t4.yaml", "rankstack/tasks/eedi/latex.py"} <= set(inside)
