@@ -46,6 +46,7 @@ def attached(handle: str) -> Path:
 def run(*command: object) -> int:
     programs = f"{home / 'bin'}:{os.environ['PATH']}"  # vLLM's wheels bring ninja, which it looks for there
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONPATH": "", "PATH": programs}
+    environment["JAX_PLATFORMS"] = "cpu"  # bm25s starts the image's JAX, which would take 75% of a GPU's memory
     with subprocess.Popen(
         list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment
     ) as process:
@@ -75,7 +76,7 @@ settings = ["profile=kaggle-t4", f"runtime.processes={gpus}"] if gpus else []
 settings += [f"stages.{stage}.backbone.model={attached(handle)}" for stage, handle in MODELS.items()]
 # The scored run has the same models and machine, and better uses for its time.
 if VERIFY and is_being_saved and run(*rankstack, "verify", bundle, *settings, *OVERRIDES):
-    raise RuntimeError("The bundle doesn't score here as it did at export. See above.")
+    raise RuntimeError("The bundle doesn't score here as it did at export; see above. To go on, set VERIFY = False.")
 
 # %%
 predict = [*rankstack, "predict", bundle, f"data={attached(DATA)}", f"cache={home / 'cache'}", *settings]

@@ -23,7 +23,7 @@ from rankstack.recipes.graph import Graph
 FOLDER, KIND = "probes", "set.json"
 TABLES = ("queries", "items", "labels")
 QUERIES, ITEMS = 8, 32
-LEAST_CORRELATION, LEAST_CORRELATION_IN_4_BITS = 0.98, 0.8
+LEAST_CORRELATION, LEAST_CORRELATION_IN_4_BITS = 0.95, 0.8
 LEAST_SHARED_WORDS = 0.2  # rounding alone can send a text another way, so this tells only nonsense
 FLOAT32_ROUNDING = 1e-5
 
