@@ -6,6 +6,7 @@ from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.engines.base import Engine, Output
 from rankstack.backbones.engines.decoder import Decoder
 from rankstack.backbones.engines.onnx import OnnxEngine
+from rankstack.backbones.engines.spare import spare
 from rankstack.backbones.engines.transformers import Transformer
 from rankstack.backbones.engines.vllm import VllmEngine
 from rankstack.backbones.runtime import Runtime
@@ -28,4 +29,6 @@ def load_engine(checkpoint: Checkpoint, tokenizer: Tokenizer, output: Output, ru
     engine: Any = ENGINES[checkpoint.config.engine]
     if trainable or engine is Transformer or (engine is OnnxEngine and runtime.device_type != "cpu"):
         engine = Decoder if checkpoint.is_causal else Transformer
+    else:
+        spare.release()  # the others load their own weights
     return engine(checkpoint, tokenizer, output, runtime, trainable)

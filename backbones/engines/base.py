@@ -90,6 +90,11 @@ class Engine(nn.Module):
         return {}
 
     def close(self) -> None:
-        """Free its memory for the next stage. Dropping it is not enough: libraries keep tracebacks that hold it."""
-        for tensor in (*self.parameters(), *self.buffers()):  # AWQ and GPTQ keep their weights in buffers
-            tensor.grad, tensor.data = None, tensor.data.new_empty(0)
+        """Free its memory for the next stage."""
+        free_weights(self)
+
+
+def free_weights(module: nn.Module) -> None:
+    """Dropping a module is not enough: libraries keep tracebacks that hold it."""
+    for tensor in (*module.parameters(), *module.buffers()):  # AWQ and GPTQ keep their weights in buffers
+        tensor.grad, tensor.data = None, tensor.data.new_empty(0)

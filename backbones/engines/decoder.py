@@ -1,8 +1,8 @@
 """The transformers engine for causal models: the state or the answer's logits after each prompt, and generated text."""
 
 import inspect
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,8 @@ from torch import Tensor
 from rankstack.backbones.batching import by_length, in_original_order, pad
 from rankstack.backbones.checkpoint import Checkpoint, quietly
 from rankstack.backbones.engines.base import Output, Reply, Sampling
+from rankstack.backbones.engines.pipelining import Partition, Pipeline, partitions
+from rankstack.backbones.engines.spare import spare
 from rankstack.backbones.engines.transformers import Transformer, within_memory
 from rankstack.backbones.fastpaths import onednn
 from rankstack.backbones.fastpaths.packing import pack, packable_length, tree_mask
@@ -33,6 +35,7 @@ class Decoder(Transformer):
         # Some models scale or cap their logits, or have an adapter on the output layer.
         self.projects = (
             runtime.fast_paths
+            and output == "token_logits"
             and type(self.model.get_output_embeddings()) in (torch.nn.Linear, onednn.Linear)
             and self.agrees(
                 "a partial output layer",
@@ -42,11 +45,35 @@ class Decoder(Transformer):
             )
         )
 
+    def close(self) -> None:
+        (adapted,) = self._adapted
+        is_changed = self._restored or (self.checkpoint.adapter and adapted is None)  # by whole layers, or by merging
+        if spare.accepts(self.model) and not is_changed:
+            spare.keep(self.model if adapted is None else adapted.unload())
+            self.model, self._adapted = torch.nn.Module(), [None]
+        super().close()
+
+    def in_micro_batches(
+        self, lengths: Sequence[int], forward: Callable[[Array], Tensor]
+    ) -> tuple[list[Array], list[Tensor]]:
+        if torch.is_grad_enabled() or not self.runtime.fast_paths or len(self._partitions) < 2:
+            return super().in_micro_batches(lengths, forward)
+        with Pipeline(self._partitions) as pipeline:
+            start: Any = partial(pipeline.submit, forward)
+            started: tuple[list[Array], list[Any]] = super().in_micro_batches(lengths, start)
+        groups, passes = started
+        return groups, [each.result() for each in passes]
+
+    @cached_property
+    def _partitions(self) -> list[Partition]:
+        return partitions(self.model)
+
     def packs(self, sequences: Sequence[Tokens]) -> bool:
         return max(len(each.ids) for each in sequences) <= self._packable_length
 
     def final_states(self, sequences: Sequence[Tokens]) -> Tensor:
-        return self._packed_states(sequences) if self.packs(sequences) else self._padded_states(sequences)
+        states = self._packed_states(sequences) if self.packs(sequences) else self._padded_states(sequences)
+        return states.to(self.device)
 
     def token_logits(self, sequences: Sequence[Tokens], token_ids: list[int]) -> Tensor:
         if self.projects:

@@ -7,6 +7,7 @@ import torch
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.config import BITSANDBYTES
 from rankstack.backbones.engines.base import Output
+from rankstack.backbones.engines.spare import Origin, spare
 from rankstack.backbones.memory import Placement, place
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.errors import require_extra
@@ -18,9 +19,7 @@ TRAINABLE_KERNELS = {"gptq": "torch", "awq": "torch_awq"}
 def load_model(
     checkpoint: Checkpoint, output: Output, runtime: Runtime, dtype: torch.dtype, trainable: bool
 ) -> tuple[Any, set[str]]:
-    """The model, and the names of the weights that the checkpoint lacks."""
-    import transformers
-
+    """The model, and the names of the weights that the checkpoint lacks. It may be one that is loaded already."""
     auto_classes: dict[Output, Any] = {
         "token_states": checkpoint.family.body,
         "last_state": checkpoint.family.body,
@@ -28,7 +27,37 @@ def load_model(
         "class_logits": "AutoModelForSequenceClassification",
         "masked_logits": "AutoModelForMaskedLM",
     }
-    placement = Placement() if trainable else place(checkpoint, runtime)
+    auto_class, placement = auto_classes[output], Placement() if trainable else place(checkpoint, runtime)
+    # An embedder's base can serve a reranker next only if it has its output layer.
+    has_idle_head = spare.is_wanted and output == "last_state" and _was_saved_with_a_head(checkpoint)
+    if has_idle_head:
+        auto_class = auto_classes["token_logits"]
+    quantizes = bool(checkpoint.config.quantize or placement.quantize)
+    origin = None
+    if checkpoint.is_causal and not trainable and output != "class_logits":
+        settings = (auto_class, dtype, quantizes, placement.gpus, checkpoint.config.trust_remote_code, runtime)
+        origin = Origin(checkpoint.base, settings)
+    if (model := spare.take(origin)) is not None:
+        return model, set()
+
+    model, lacking = _load(checkpoint, auto_class, runtime, dtype, placement, trainable)
+    if origin and not lacking:
+        spare.register(model, origin)
+    return model, {name for name in lacking if not has_idle_head or name.startswith(f"{model.base_model_prefix}.")}
+
+
+def _was_saved_with_a_head(checkpoint: Checkpoint) -> bool:
+    """As a plain language model, whose body is then what `AutoModel` loads."""
+    architecture = checkpoint.architecture
+    is_plain = architecture is checkpoint.text_architecture and not checkpoint.config.trust_remote_code
+    return is_plain and any(name.endswith("ForCausalLM") for name in architecture.architectures or ())
+
+
+def _load(
+    checkpoint: Checkpoint, auto_class: str, runtime: Runtime, dtype: torch.dtype, placement: Placement, trainable: bool
+) -> tuple[Any, set[str]]:
+    import transformers
+
     # Under FSDP no GPU ever holds the whole model: each takes its share from the host's memory.
     arguments: dict[str, Any] = {"device_map": {"": "cpu" if runtime.shards_weights else runtime.torch_device()}}
     if placement.gpus > 1:
@@ -39,7 +68,7 @@ def load_model(
     if checkpoint.config.quantize or placement.quantize:
         require_extra(*BITSANDBYTES, "loading a model in 4 bits")
         arguments["quantization_config"] = in_nf4(dtype)
-    if output == "class_logits":
+    if auto_class == "AutoModelForSequenceClassification":
         arguments["ignore_mismatched_sizes"] = True  # a head with other labels is replaced
     architecture = checkpoint.architecture
     if trainable and checkpoint.quantization in TRAINABLE_KERNELS:
@@ -50,7 +79,7 @@ def load_model(
         False  # a cache would let packed sequences see each other
     )
     model, report = checkpoint.load(
-        getattr(transformers, auto_classes[output]),
+        getattr(transformers, auto_class),
         config=architecture,
         dtype=dtype,
         output_loading_info=True,
@@ -60,7 +89,17 @@ def load_model(
         # On some CPUs, bitsandbytes repacks a layer for good at its first evaluation, and it can't train after.
         if hasattr(module, "support_avx512bf16_for_cpu"):
             module.support_avx512bf16_for_cpu = False
+    if placement.gpus > 1:
+        _positions_on(runtime.torch_device(), model)
     return model, {*report["missing_keys"], *(name for name, *_ in report["mismatched_keys"])}
+
+
+def _positions_on(device: torch.device, model: Any) -> None:
+    """A device map puts the rotary embeddings last, though they run first, so a pass would begin on a busy GPU."""
+    from accelerate.hooks import remove_hook_from_module
+
+    if (rotary := getattr(model.get_decoder(), "rotary_emb", None)) is not None:
+        remove_hook_from_module(rotary).to(device)
 
 
 def in_nf4(compute_dtype: torch.dtype) -> Any:
