@@ -76,16 +76,20 @@ def die_with(pid: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
+def outcome_of(function: Callable[..., object], arguments: tuple[object, ...]) -> tuple[object, Exception | None]:
+    """What it returns, or else an error that another process can raise."""
+    try:
+        return function(*arguments), None
+    except (UserError, OSError) as error:
+        return None, error
+    except Exception as error:
+        traceback.print_exc()
+        return None, RuntimeError(f"{type(error).__name__}: {error}")
+
+
 def _serve(pipe: Connection) -> None:
     while True:
-        function, arguments = pipe.recv()
-        try:
-            pipe.send((function(*arguments), None))
-        except (UserError, OSError) as error:
-            pipe.send((None, error))
-        except Exception as error:
-            traceback.print_exc()
-            pipe.send((None, RuntimeError(f"{type(error).__name__}: {error}")))
+        pipe.send(outcome_of(*pipe.recv()))
 
 
 if __name__ == "__main__":

@@ -9,7 +9,9 @@ from rankstack.backbones.memory import place
 from rankstack.core.files import digest
 from rankstack.core.scores import shard_file
 from rankstack.core.settings import Affects
+from rankstack.distributed.cluster import Cluster
 from rankstack.distributed.replicas import Replicas
+from rankstack.distributed.slot import Slot
 from rankstack.pipeline.cache import Cache
 from rankstack.pipeline.cascade import Cascade, Fitted, Models, Outputs, Work
 from rankstack.pipeline.datasets import Part
@@ -21,10 +23,10 @@ class Scoring(Cascade):
     isolates: ClassVar[bool] = False
     """Whether even a single replica of a backbone gets a process of its own."""
 
-    def __init__(self, graph: Graph, cache: Cache, learnt: Models) -> None:
+    def __init__(self, graph: Graph, cache: Cache, learnt: Models, cluster: Cluster | None = None) -> None:
         super().__init__(graph, learnt)
         self.cache, self.runtime = cache, graph.recipe.runtime
-        self.replicas = Replicas(graph.recipe)
+        self.replicas, self._slot = Replicas(graph.recipe, cluster or Cluster()), Slot()
         self._keys: dict[tuple[object, ...], list[str]] = {}
         self._loaded: dict[str, Model] = {}
         self._loading_seconds = 0.0  # since the last entry was built
@@ -78,25 +80,28 @@ class Scoring(Cascade):
         """The last model stays loaded, since the next part often needs the same one."""
         folder, started = fitted.folder(), time.perf_counter()
         if (key := digest(fitted.key, stage.config.affecting(Affects.SCORING))) not in self._loaded:
-            self._unload()
+            self._loaded.clear()
             self._loaded[key] = self._place(stage, folder)
         self._loading_seconds = time.perf_counter() - started
         return self._loaded[key]
 
     def release(self) -> None:
         """Free the loaded model's memory, and that of the processes that scored."""
+        self._loaded.clear()
         self.replicas.stop()
-        self._unload()
+        self._slot.clear(self.runtime)
 
     def _place(self, stage: AppliedStage[Any], folder: Path) -> Model:
-        processes = self.runtime.process_count
-        if checkpoint := stage.checkpoint(folder) if self.isolates or processes > 1 else None:
+        processes, needs_children = self.runtime.process_count, self.isolates or self.replicas.cluster.is_open
+        if checkpoint := stage.checkpoint(folder) if needs_children or processes > 1 else None:
             gpus = place(checkpoint, self.runtime).gpus
-            if gpus < processes or self.isolates:
+            if gpus < processes or needs_children:
+                self._slot.clear(self.runtime)
                 self.replicas.load(stage, folder, gpus)
                 return self.replicas
             self.replicas.stop()  # it takes all the GPUs, and the children's share of them
-        return stage.load(folder, self.runtime)
+        self.replicas.close()
+        return self._slot.load(stage, folder, self.runtime)
 
     def _hardware(self, stage: AppliedStage[Any]) -> object:
         runtime = self.runtime
@@ -108,8 +113,3 @@ class Scoring(Cascade):
             runtime.fast_paths,
             gpus,
         )
-
-    def _unload(self) -> None:
-        if self._loaded:
-            self._loaded.popitem()[1].close()
-        self.runtime.free_memory()

@@ -5,7 +5,9 @@ import pandas as pd
 import pytest
 
 from rankstack import UserError
+from rankstack.core.scores import Scores
 from rankstack.distributed.child import Child, OutOfTimeError
+from rankstack.distributed.cluster import Machine
 from tests.support.commands import COMMAND, assert_same_models, free_address
 from tests.support.tiny import save_tiny
 
@@ -51,8 +53,9 @@ def test_fsdp_trains_resumes_and_saves_the_models_that_one_process_does(run, rec
 
 
 @pytest.mark.slow
-def test_a_second_machine_joins_for_the_whole_run(run, cascade):
-    address = free_address()
+def test_a_second_machine_trains_and_scores_for_the_whole_run(run, cascade, monkeypatch):
+    address, answers, real = free_address(), [], Machine.result
+    monkeypatch.setattr(Machine, "result", lambda self: answers.append(real(self)) or answers[-1])
     with subprocess.Popen([*COMMAND, "join", address], stdout=subprocess.PIPE, text=True) as second:
         try:
             together = run(cascade, "runtime.machines=2", f"runtime.coordinator={address}")
@@ -60,6 +63,12 @@ def test_a_second_machine_joins_for_the_whole_run(run, cascade):
         finally:
             second.kill()
     assert_same_models(run(cascade, "cache=other", "output=alone"), together)
+
+    made = [each for answer in answers for each in answer or ()]
+    ((names, _),) = (each for each in made if isinstance(each, tuple))
+    assert len(names) == len(pd.read_parquet(together.folder / "catalogue.parquet")) // 2
+    tested = [len(each.outputs) for each in made if isinstance(each, Scores)].count(18 // 2)
+    assert tested == 2  # half of the test set, in each of the two stages
 
 
 def test_a_child_returns_raises_dies_and_can_be_given_up_on():
