@@ -46,12 +46,16 @@ class Decoder(Transformer):
         )
 
     def close(self) -> None:
-        (adapted,) = self._adapted
-        is_changed = self._restored or (self.checkpoint.adapter and adapted is None)  # by whole layers, or by merging
-        if spare.accepts(self.model) and not is_changed:
+        if spare.accepts(self.model) and self._has_unchanged_base():
+            (adapted,) = self._adapted
             spare.keep(self.model if adapted is None else adapted.unload())
             self.model, self._adapted = torch.nn.Module(), [None]
         super().close()
+
+    def _has_unchanged_base(self) -> bool:
+        """An adapter may have been merged in, or have brought whole layers."""
+        is_merged = self.checkpoint.adapter and self._adapted[0] is None
+        return not (is_merged or self._restored)
 
     def in_micro_batches(
         self, lengths: Sequence[int], forward: Callable[[Array], Tensor]
