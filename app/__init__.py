@@ -12,9 +12,22 @@ if TYPE_CHECKING:
     from rankstack.commands.plan import plan
     from rankstack.commands.predict import predict
     from rankstack.commands.run import run
+    from rankstack.commands.verify import verify
     from rankstack.core.errors import UserError
 
-__all__ = ["Ranker", "UserError", "cache_usage", "compare", "export", "join", "load", "plan", "predict", "run"]
+__all__ = [
+    "Ranker",
+    "UserError",
+    "cache_usage",
+    "compare",
+    "export",
+    "join",
+    "load",
+    "plan",
+    "predict",
+    "run",
+    "verify",
+]
 
 # ImportModel on first use, so that `rankstack --help` doesn't wait for torch. Other names are their modules'.
 _HOMES = {"Ranker": "commands.load", "UserError": "core.errors", "cache_usage": "commands.cache"}

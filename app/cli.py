@@ -75,14 +75,26 @@ def export(
     attach: Annotated[
         list[str] | None, typer.Option(metavar="MODEL=HANDLE", help="Take this base model from Kaggle, not a copy.")
     ] = None,
-    wheels: Annotated[bool, typer.Option(help="Download what Kaggle's image lacks.")] = True,
+    wheels: Annotated[bool, typer.Option(help="Download the libraries that the notebook installs.")] = True,
+    probes: Annotated[bool, typer.Option(help="Score a few queries, for `verify` to compare with.")] = True,
+    python: Annotated[str, typer.Option(help="Kaggle's Python, which decides the wheels.")] = "3.12",
     cuda: Annotated[int, typer.Option(help="Kaggle's CUDA, 12 or 13, which decides vLLM's version.")] = 12,
     user: Annotated[str | None, typer.Option(help="Your name on Kaggle, if not $KAGGLE_USERNAME.")] = None,
 ) -> None:
     """Bundle a run with all that it needs to predict offline, and a Kaggle notebook."""
     handles = {model: handle for model, _, handle in (each.rpartition("=") for each in attach or ())}
-    options: dict[str, Any] = {"merge": merge, "quantize": quantize, "cuda": cuda, "user": user}
-    print(rankstack.export(run, bundle, *overrides or (), attach=handles, download_wheels=wheels, **options))
+    options: dict[str, Any] = {"merge": merge, "quantize": quantize, "python": python, "cuda": cuda, "user": user}
+    options |= {"attach": handles, "download_wheels": wheels, "save_probes": probes}
+    print(rankstack.export(run, bundle, *overrides or (), **options))
+
+
+@app.command()
+def verify(
+    bundle: Annotated[Path, typer.Argument(help="The folder that export wrote.")], overrides: Overrides = None
+) -> None:
+    """Check that a bundle's models score here as they did at export. Exits with 1 if one doesn't."""
+    print(verification := rankstack.verify(bundle, *overrides or ()))
+    raise typer.Exit(bool(verification.failures))
 
 
 @app.command()

@@ -32,7 +32,7 @@ class Runtime(Settings):
     """How many of a machine's GPUs, or CPU processes, share the training and scoring. If not set, every GPU, or
     one CPU process."""
     machines: PositiveInt = 1
-    """How many machines train. All but the first run `rankstack join`."""
+    """How many machines train and score. All but the first run `rankstack join`."""
     coordinator: Address | None = None
     """With several machines, the first one's `HOST:PORT`. The next port is used too."""
     fsdp: bool = False

@@ -163,6 +163,13 @@ class Model(ABC):
         """Inputs of its language model, for a quantiser to calibrate on."""
         return []
 
+    def catalogue_work(self, data: RankingSet) -> object | None:
+        """Its work on these items, which are a replica's share of a catalogue. None if it has none to do."""
+        return None
+
+    def add_catalogue_work(self, shares: Sequence[Any]) -> None:  # noqa: B027 - few models need it
+        """Take what all replicas' `catalogue_work` gave."""
+
     def save_catalogue_work(self, data: RankingSet, folder: Path) -> None:  # noqa: B027 - few models need it
         """Add to its folder what it would otherwise compute again for every set that has this catalogue."""
 

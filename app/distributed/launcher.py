@@ -29,11 +29,11 @@ class Launcher:
     def __exit__(self, *_: object) -> None:
         self.cluster.close()
 
-    def train(self, stage: str, left_out: tuple[int, ...], result: Path, work: Path) -> None:
-        """All that the stage reads must be in the cache already."""
+    def train(self, stage: str, result: Path, work: Path) -> None:
+        """The job's rows must be in `work` already."""
         values = self.recipe.values()
         values["runtime"]["processes"] = self.recipe.runtime.process_count
-        write_json(work / JOB, {"recipe": values, "stage": stage, "left_out": left_out, "result": str(result)})
+        write_json(work / JOB, {"recipe": values, "stage": stage, "result": str(result)})
         (work / ERROR).unlink(missing_ok=True)
         others = self.cluster.call_up()
         for machine in others:

@@ -11,9 +11,7 @@ from rankstack.core.errors import UserError
 from rankstack.core.files import read_json
 from rankstack.distributed.child import die_with
 from rankstack.distributed.launcher import DRIVER, ERROR, JOB
-from rankstack.pipeline.cache import Cache
-from rankstack.pipeline.datasets import TrainingData
-from rankstack.pipeline.fit import Fitting
+from rankstack.pipeline.shared_job import shared_job
 from rankstack.recipes.graph import Graph
 from rankstack.recipes.schema import Recipe, error_context
 
@@ -22,8 +20,7 @@ def main(work: Path) -> None:
     described = read_json(work / JOB)
     graph, name = Graph(Recipe.of(described["recipe"])), described["stage"]
     try:
-        fitting = Fitting(graph, TrainingData(graph), Cache(graph.recipe.cache))
-        job = fitting.job(name, tuple(described["left_out"]), work)
+        job = shared_job(work, graph.recipe.runtime)
         with error_context(f"stages.{name}"):
             graph.stages[name].fit(job, Path(described["result"]))
     except UserError as error:

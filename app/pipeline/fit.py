@@ -36,8 +36,8 @@ class Fitting(Models):
         """Given `projections`, models take a few steps only, and it receives the seconds that all would take."""
         self.graph, self.data, self.cache, self.projections = graph, data, cache, projections
         self.folds = Folds(graph, data.sets_with_duplicates)
-        self.launcher = Launcher(graph.recipe)
-        self.scoring = Scoring(graph, cache, self)
+        self.launcher = Launcher(graph.recipe, cache.unfinished)
+        self.scoring = Scoring(graph, cache, self, self.launcher.cluster)
         self.combinations = Combinations(self.folds, data.folds, self.scoring)
         self._models: dict[tuple[str, LeftOut], Fitted] = {}
         self._fingerprints = {name: graph.stages[name].fingerprint() for name in graph.order}

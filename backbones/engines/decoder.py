@@ -11,6 +11,7 @@ from torch import Tensor
 
 from rankstack.backbones.batching import by_length, in_original_order, pad
 from rankstack.backbones.checkpoint import Checkpoint, quietly
+from rankstack.backbones.devices import to_device
 from rankstack.backbones.engines.base import Output, Reply, Sampling
 from rankstack.backbones.engines.pipelining import Partition, Pipeline, partitions
 from rankstack.backbones.engines.spare import spare
@@ -130,7 +131,7 @@ class Decoder(Transformer):
                     **inputs, use_cache=False
                 ).last_hidden_state  # [rows, tokens, width]
             picked = np.concatenate([row.last_tokens + line * states.shape[1] for line, row in enumerate(batch)])
-            return states.flatten(0, 1).index_select(0, torch.from_numpy(picked).to(states.device)).float()
+            return states.flatten(0, 1).index_select(0, to_device(picked, states.device)).float()
 
         groups, results = self.in_micro_batches([len(row.ids) for row in rows], forward)
         return in_original_order(results, [rows[index].members for group in groups for index in group])
@@ -143,8 +144,9 @@ class Decoder(Transformer):
             with self.runtime.autocast():
                 logits: Tensor = head(states.to(head.weight.dtype)).float()
         else:
-            bias = None if head.bias is None else head.bias[token_ids].float()
-            logits = torch.nn.functional.linear(states, head.weight[token_ids].float(), bias)
+            rows = to_device(token_ids, states.device)
+            bias = None if head.bias is None else head.bias[rows].float()
+            logits = torch.nn.functional.linear(states, head.weight[rows].float(), bias)
         cap = getattr(self.checkpoint.text_architecture, "final_logit_softcapping", None)
         return (torch.tanh(logits / cap) * cap if cap else logits).to(self.device)
 
@@ -181,4 +183,4 @@ class Decoder(Transformer):
 
 def _last_state(output: Any, mask: Tensor, _: Array) -> Tensor:
     states: Tensor = output.last_hidden_state
-    return states[torch.arange(len(states)), mask.sum(1).to(states.device) - 1]
+    return states[torch.arange(len(states), device=states.device), mask.sum(1).to(states.device) - 1]

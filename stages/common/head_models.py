@@ -1,5 +1,6 @@
 """A trained head as a model that scores shards: a retriever by search, and a reranker by shortlist."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from pathlib import Path
@@ -18,7 +19,7 @@ from rankstack.core.scores import Scores
 from rankstack.core.shard import Shard
 from rankstack.heads.base import Head, Reranker, Retriever
 from rankstack.stages.base import Model, RecallConfig, RerankConfig
-from rankstack.stages.common.item_vectors import ItemVectors
+from rankstack.stages.common.item_vectors import Encoded, ItemVectors
 from rankstack.stages.common.search import PerCatalogue, search, search_vectors
 from rankstack.stages.common.shortlist import merge, shortlist, slates_of
 
@@ -58,6 +59,12 @@ class Recall(HeadModel):
 
     def prompts(self, shard: Shard) -> list[Tokens]:
         return self.head.prompts(shard.data, slates_of(self(shard).pairs))
+
+    def catalogue_work(self, data: RankingSet) -> Encoded | None:
+        return self.known.encode_new(data)
+
+    def add_catalogue_work(self, shares: Sequence[Encoded]) -> None:
+        self.known.add(shares, self.head.device)
 
     def save_catalogue_work(self, data: RankingSet, folder: Path) -> None:
         self.item_vectors(data)
