@@ -18,8 +18,9 @@ from rankstack.core.scores import Scores
 from rankstack.core.shard import Shard
 from rankstack.core.significance import capped
 from rankstack.core.spreadsheets import write_csv
-from rankstack.stages.base import REPORT, TRAIN, FusionStage, Job, Model, RerankConfig
-from rankstack.stages.common.gbdt_features import pair_features, query_features
+from rankstack.core.templates import Template
+from rankstack.stages.base import REPORT, TRAIN, FusionStage, Job, Model, RerankConfig, Templates
+from rankstack.stages.common.gbdt_features import length_features, pair_features, query_features
 from rankstack.stages.common.shortlist import merge, shortlist
 from rankstack.trainers.folds import assign_folds
 from rankstack.trainers.gbdt import CatBoost, Library, LightGBM, Rows, fit_trees, load_trees
@@ -34,6 +35,8 @@ class GbdtConfig(RerankConfig):
     """The stages to take features from. The first supplies the candidates, or the position to correct."""
     target: Literal["rank", "position"] = "rank"
     """`rank` has a row a candidate. `position` has a row a query, with L1 loss, for ordered pools."""
+    lengths: list[str] = Field(default_factory=list)
+    """Text fields whose lengths are features too. For `position`, only the query's count."""
     lightgbm: LightGBM | None = LightGBM()
     catboost: CatBoost | None = None
     inner_folds: Annotated[int, Field(ge=2)] = 5
@@ -67,6 +70,9 @@ class Gbdt(FusionStage[GbdtConfig]):
     @property
     def training_sets(self) -> list[str]:
         return [TRAIN]
+
+    def templates(self) -> Templates:
+        return [(Template(f"{{{field}}}", "item"), ("item", "query")) for field in self.config.lengths]
 
     def check(self, data: RankingSet, folds: pd.Series) -> None:
         if self.config.target == "position" and "position" not in data.labels:
@@ -139,9 +145,11 @@ def _describe(config: GbdtConfig, shard: Shard) -> tuple[pd.DataFrame, pd.DataFr
     earlier = inputs[config.inputs[0]]
     pairs = earlier.pairs.loc[shortlist(earlier, config), ["query", "item"]].reset_index(drop=True)
     if config.target == "rank":
-        return pair_features(shard.data, inputs, pairs), pairs
-    queries = pairs[["query"]].drop_duplicates(ignore_index=True)
-    return query_features(shard.data, inputs).loc[queries["query"]], queries
+        keys, features = pairs, pair_features(shard.data, inputs, pairs)
+    else:
+        keys = pairs[["query"]].drop_duplicates(ignore_index=True)
+        features = query_features(shard.data, inputs).loc[keys["query"]]
+    return features.assign(**length_features(shard.data, config.lengths, keys)), keys
 
 
 def _training_table(

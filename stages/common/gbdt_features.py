@@ -4,14 +4,14 @@ No feature counts an item's training labels: in validation such counts are alway
 most of a real test's positives may never occur in training. Nor does any depend on unrelated test queries.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 from rankstack.core import ordered
 from rankstack.core.arrays import Array
-from rankstack.core.data import RankingSet
+from rankstack.core.data import SIDES, RankingSet
 from rankstack.core.scores import PAIR_TYPES, Scores
 from rankstack.stages.mixing import floored_log_probability
 
@@ -61,6 +61,16 @@ def pair_features(data: RankingSet, inputs: Mapping[str, Scores], pairs: pd.Data
                 own[name] = np.r_[scores.pairs["probability"], np.nan][scores.find(queries, items + step)]
         columns |= {f"{stage}.{name}": values for name, values in own.items()}
     return pd.DataFrame(columns, dtype=np.float32)
+
+
+def length_features(data: RankingSet, fields: Sequence[str], keys: pd.DataFrame) -> Columns:
+    """In characters, for each row of `keys`, which has a query and perhaps an item."""
+    return {
+        f"{side}.{field}.length": data.table(side)[field].loc[keys[side]].astype(str).str.len().to_numpy(np.float32)
+        for side in SIDES
+        for field in fields
+        if side in keys and field in data.table(side)
+    }
 
 
 def _own_scores(scores: Scores) -> Array:

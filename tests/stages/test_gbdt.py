@@ -4,6 +4,9 @@ import pandas as pd
 import pytest
 
 from rankstack.core import data as data_module
+from rankstack.core.errors import UserError
+from rankstack.stages.common.gbdt_features import length_features
+from tests.support.building import catalogue_set, key
 from tests.support.planted import WRITERS
 
 SMALL = {
@@ -53,3 +56,26 @@ def test_small_shards_give_the_same_submission(run, monkeypatch, task, target):
     monkeypatch.setattr(data_module, "QUERIES_A_SHARD", 7)
     monkeypatch.setattr(data_module, "PAIRS_A_SHARD", 60)
     assert run(fusing(target=target), "submit=fusion", "cache=b", task=task).submission.read_text() == whole
+
+
+def test_the_lengths_of_named_fields_are_features(run):
+    def features(*overrides, **settings):
+        folder = run(fusing(catboost=None), *overrides, **settings).folder / "models" / "fusion" / "0"
+        return [name for name in pd.read_csv(folder / "importances.csv")["feature"] if name.endswith(".length")]
+
+    lengths = "stages.fusion.lengths"
+    assert {*features(f"{lengths}=[question,misconception]")} == {"query.question.length", "item.misconception.length"}
+    by_query = features(f"{lengths}=[markdown,code]", "stages.fusion.target=position", task="ai4code")
+    assert by_query == ["query.markdown.length"]
+    with pytest.raises(UserError, match="questoin"):
+        features(f"{lengths}=[questoin]")
+
+
+def test_a_length_is_the_fields_own_in_characters():
+    data = catalogue_set(["één", "four"], ["", "ab"])
+    keys = pd.DataFrame({"query": [key(data, "q1"), key(data, "q0")], "item": [key(data, "i0"), key(data, "i1")]})
+    found = length_features(data, ["text", "name"], keys)
+    assert {name: list(values) for name, values in found.items()} == {
+        "query.text.length": [4, 3],
+        "item.name.length": [0, 2],
+    }

@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from rankstack import UserError
 from rankstack.trainers.config import TrainConfig
-from rankstack.trainers.loop import Trainer
-from tests.support.building import assert_same_step, limit_memory
+from rankstack.trainers.loop import Trainer, TrainingPlan
+from tests.support.building import CPU, assert_same_step, limit_memory, make_head, shard_of
 from tests.support.one_step import one_step
 
 
@@ -184,3 +184,13 @@ def test_the_rate_rises_from_the_first_step_and_falls_as_its_scheduler_says(sche
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], 1)
     schedule = TrainConfig(warmup=0.2, scheduler=scheduler).learning_rate_schedule(optimizer, 10)
     assert list(map(schedule, [0, 1, 2, 6, 9])) == pytest.approx(expected, abs=1e-5)
+
+
+def test_loras_b_matrices_can_have_a_rate_of_their_own(tiny, planted, tmp_path):
+    head = make_head(
+        "two_tower", "eedi", shard_of("eedi", planted["eedi"]), backbone={"model": tiny["qwen2"], "lora": {}}
+    )
+    trainer = Trainer(head, TrainingPlan("test", [], None, 0), TrainConfig(rate=1, lora_b_ratio=4), CPU, tmp_path)
+    rates = {id(weight): group["initial_lr"] for group in trainer.optimizer.param_groups for weight in group["params"]}
+    by_matrix = {(name.split(".")[-3], rates[id(weight)]) for name, weight in trainer.weights.items()}
+    assert by_matrix == {("lora_A", 1), ("lora_B", 4)}

@@ -1,11 +1,14 @@
 import json
 import shutil
+from pathlib import Path
 
 import pandas as pd
 import pytest
+from safetensors.torch import load_file
 
 import rankstack
 from rankstack import UserError
+from rankstack.trainers.negatives import Sampler
 from tests.support.planted import WRITERS, write_eedi
 from tests.support.tiny import save_tiny
 
@@ -74,6 +77,30 @@ def test_each_final_model_predicts_the_runs_submission(run, tiny, planted, final
     result = run({"recall": recall}, split={"folds": 3})
     assert len(list((result.folder / "models" / "recall").iterdir())) == models
     assert rankstack.predict(result.folder, data=planted["eedi"]).path.read_text() == result.submission.read_text()
+
+
+def test_a_continued_model_starts_from_its_folds_and_takes_the_held_out_rows_with_some_others(run, tiny, monkeypatch):
+    stages = {
+        "recall": {"kind": "two_tower", "backbone": {"model": tiny["bert"]}, "train": {"epochs": 3, "rate": 3e-3}}
+    }
+    plain, drawn, real = run(stages, "output=plain", "split.folds=4"), [], Sampler.batch
+
+    def batch(self, rows, rng):
+        drawn.extend(self.shard.data.queries["id"].iloc[rows])
+        return real(self, rows, rng)
+
+    monkeypatch.setattr(Sampler, "batch", batch)
+    continued = run(stages, "stages.recall.final=continued", "split.folds=4")
+    held_out = set(pd.read_parquet(plain.folder / "scores" / "recall" / "validation")["query_id"])
+    assert held_out < set(drawn)
+    assert len(set(drawn)) == len(drawn) < 3 * len(held_out)
+    assert continued.metric == plain.metric
+
+    def weights(folder):
+        return load_file(Path(folder, "model.safetensors"))["embeddings.word_embeddings.weight"]
+
+    before, after = (weights(each.folder / "models" / "recall" / "0") for each in (plain, continued))
+    assert 0 < (after - before).norm() < (after - weights(tiny["bert"])).norm() / 2
 
 
 def test_changed_data_or_weights_and_damaged_entries_are_never_served(run, tmp_path):
