@@ -2,6 +2,7 @@
 
 import bz2
 import gzip
+import io
 import lzma
 import zipfile
 import zlib
@@ -10,7 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from rankstack.core.errors import UserError
-from rankstack.core.files import MAX_TEXT_FILE_BYTES
+from rankstack.core.files import MAX_TEXT_FILE_BYTES, read_text
+
+OPENING_BYTES = 2**16
 
 
 def _open_zip(path: Path) -> Any:
@@ -34,11 +37,36 @@ def inner_name(path: Path) -> Path:
 
 
 def decompress(path: Path) -> bytes:
-    try:
-        with OPENERS[path.suffix.lower()](path) as file:
-            content: bytes = file.read(MAX_TEXT_FILE_BYTES + 1)
-    except (OSError, EOFError, RuntimeError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
-        raise UserError(f"{path}: couldn't be decompressed ({error}).") from None
+    content = _first_bytes(path, MAX_TEXT_FILE_BYTES + 1)
     if len(content) > MAX_TEXT_FILE_BYTES:
         raise UserError(f"{path}: larger than the limit of {MAX_TEXT_FILE_BYTES >> 20:,} MiB once decompressed.")
+    return content
+
+
+def read_unpacked(path: Path) -> str:
+    """The text of a file that may be compressed."""
+    if not is_compressed(path):
+        return read_text(path)
+    try:
+        return io.TextIOWrapper(io.BytesIO(decompress(path)), encoding="utf-8-sig").read()
+    except UnicodeDecodeError:
+        raise UserError(f"{path}: what it holds is not UTF-8 text. Save the table again as UTF-8.") from None
+
+
+def read_opening(path: Path) -> str:
+    """Enough of that text to tell its format by. A bad encoding is left for the full reading to report."""
+    return io.TextIOWrapper(io.BytesIO(_first_bytes(path, OPENING_BYTES)), "utf-8-sig", errors="replace").read()
+
+
+def _first_bytes(path: Path, count: int) -> bytes:
+    if not path.is_file():
+        raise UserError(f"{path}: no such file.")
+    if not is_compressed(path):
+        with path.open("rb") as plain:
+            return plain.read(count)
+    try:
+        with OPENERS[path.suffix.lower()](path) as file:
+            content: bytes = file.read(count)
+    except (OSError, EOFError, RuntimeError, lzma.LZMAError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"{path}: couldn't be decompressed ({error}).") from None
     return content

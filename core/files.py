@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -78,6 +78,15 @@ def copy_files(files: Mapping[str, Path], folder: Path) -> None:
 
 def is_within(path: Path, folder: Path) -> bool:
     return path.resolve().is_relative_to(folder.resolve())
+
+
+def short_names(paths: Sequence[Path]) -> list[str]:
+    """As much of each path as tells it from the others."""
+    resolved = [path.resolve() for path in paths]
+    if twice := [path for path, full in zip(paths, resolved, strict=True) if resolved.count(full) > 1]:
+        raise UserError(f"{twice[0]} is named twice.")
+    top = os.path.commonpath([path.parent for path in resolved])
+    return [path.relative_to(top).as_posix() for path in resolved]
 
 
 def digest(*values: object) -> str:

@@ -6,21 +6,21 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Final, NoReturn
 
 import numpy as np
 import pandas as pd
 
-from rankstack.core.compressed import decompress, inner_name, is_compressed
+from rankstack.core.compressed import decompress, inner_name, is_compressed, read_opening, read_unpacked
 from rankstack.core.errors import UserError
-from rankstack.core.files import read_text
 from rankstack.core.quoting import QUOTED_CELL, is_quoted
 
 MAX_CELL_CHARACTERS = 10_000_000
 DELIMITERS = ",;\t"
 MAX_TITLE_ROWS = 30
+JSON_LINES = (".jsonl", ".ndjson")
 
 
 class _Decimal(str):
@@ -87,21 +87,50 @@ class Table:
         return self.cells.get(column, self.rows[column]).reindex(self.rows.index)
 
 
-def read_table(path: Path, columns: Sequence[str], optional: Sequence[str] = (), *, others: bool = False) -> Table:
-    """Read the named columns, whatever their order, case and spacing in the file, and with `others` the rest too."""
-    suffix, typed = inner_name(path).suffix, True
-    if suffix == ".parquet" or path.is_dir():
-        found = _read_parquet(path)
-    elif suffix in (".jsonl", ".ndjson"):
-        found = _read_json_lines(path)
-    else:
-        found, typed = _read_csv(path, columns), False
+def read_table(
+    path: Path,
+    columns: Sequence[str],
+    optional: Sequence[str] = (),
+    *,
+    others: bool = False,
+    aliases: Mapping[str, Sequence[str]] | None = None,
+    header: Sequence[str] = (),
+) -> Table:
+    """Read the named columns, whatever their order, case and spacing in the file.
+
+    Args:
+        others: Read the rest too.
+        aliases: By column, other names to look for if the file lacks its own.
+        header: The columns of a TSV that has no header.
+    """
+    aliases, typed = aliases or {}, is_typed(path)
+    found = _read_typed(path) if typed else _read_csv(path, [*columns, *chain(*aliases.values())], header)
+    for name, alternatives in aliases.items():
+        given = {_plain(each): each for each in found.columns}
+        if spelling := next(filter(None, map(given.get, map(_plain, (name, *alternatives)))), None):
+            found = found.rename(columns={spelling: name})
     table = replace(table_of(found, path, columns, optional), typed=typed)
     if not others:
         return table
     named = set(map(_plain, table.rows))
     rest = [as_text(cells).rename(str(name)) for name, cells in found.items() if _plain(name) not in named]
     return replace(table, rows=pd.concat([table.rows, *rest], axis=1))
+
+
+def is_typed(path: Path) -> bool:
+    """Whether it is Parquet or JSON Lines."""
+    return inner_name(path).suffix in (".parquet", *JSON_LINES) or path.is_dir()
+
+
+def has_column(path: Path, *names: str) -> bool:
+    """Whether the table's header has any of these."""
+    if is_typed(path):
+        cells = list(_read_typed(path).columns)
+    else:
+        lines = read_opening(path).split("\n")[:MAX_TITLE_ROWS]
+        delimiter, titles = _find_header(lines, names)
+        cells = _cells(lines[titles], delimiter)
+    return not set(map(_plain, names)).isdisjoint(map(_plain, cells))
 
 
 def table_of(found: pd.DataFrame, path: Path, columns: Sequence[str], optional: Sequence[str] = ()) -> Table:
@@ -137,6 +166,15 @@ def as_ids(cells: pd.Series | pd.Index) -> pd.Series:
     return ids.mask(is_number, _whole_numbers(ids)) if is_number.any() else ids
 
 
+def as_storable(table: pd.DataFrame, title: str) -> pd.DataFrame:
+    """A user's DataFrame as Parquet can hold it, where a column may mix numbers and text. A named index is a column."""
+    table = table.reset_index(drop=not any(table.index.names) or table.index.name in table).rename(columns=str)
+    if table.columns.has_duplicates:
+        raise UserError(f"{title}: more than one column is called {table.columns[table.columns.duplicated()][0]}.")
+    mixed = [name for name, cells in table.items() if cells.dtype == object]
+    return table.assign(**{name: as_ids(table[name]) for name in mixed})
+
+
 def _strings(cells: pd.Series) -> pd.Series:
     values = cells.to_numpy(object)
     return pd.Series(np.where(pd.isna(values), "", values), cells.index, str)
@@ -146,17 +184,12 @@ def _whole_numbers(ids: pd.Series) -> pd.Series:
     return ids.str.replace(r"^(\d+)(?:\.0+|,00?)$", r"\1", regex=True)
 
 
-def _read_text(path: Path) -> str:
-    if not is_compressed(path):
-        return read_text(path)
-    try:
-        return io.TextIOWrapper(io.BytesIO(decompress(path)), encoding="utf-8-sig").read()
-    except UnicodeDecodeError:
-        raise UserError(f"{path}: what it holds is not UTF-8 text. Save the table again as UTF-8.") from None
-
-
 def _plain(name: object) -> str:
     return re.sub(r"[\s_-]+", "", str(name)).casefold()
+
+
+def _read_typed(path: Path) -> pd.DataFrame:
+    return _read_json_lines(path) if inner_name(path).suffix in JSON_LINES else _read_parquet(path)
 
 
 def _read_parquet(path: Path) -> pd.DataFrame:
@@ -172,7 +205,7 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 
 def _read_json_lines(path: Path) -> pd.DataFrame:
     records = {}
-    for number, line in enumerate(_read_text(path).split("\n"), 1):
+    for number, line in enumerate(read_unpacked(path).split("\n"), 1):
         if line.strip():
             try:
                 records[number] = json.loads(line, parse_float=_Decimal, parse_int=str)
@@ -189,13 +222,15 @@ def _whole_characters(value: object) -> object:
     return value.encode(errors="replace").decode() if type(value) is str else value
 
 
-def _read_csv(path: Path, columns: Sequence[str]) -> pd.DataFrame:
-    text = _read_text(path)
+def _read_csv(path: Path, columns: Sequence[str], given_header: Sequence[str]) -> pd.DataFrame:
+    text, first_line = read_unpacked(path), 1
+    if given_header:
+        text, first_line = "\t".join(given_header) + "\n" + text, 0
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     lines = io.StringIO(text)
     delimiter, titles = _find_header(list(islice(lines, MAX_TITLE_ROWS)), columns)
     lines.seek(0)
-    quoted = delimiter != "\t" or _tsv_is_quoted(path, text, titles)
+    quoted = delimiter != "\t" or _tsv_is_quoted(path, text, titles, first_line)
     quoting: Final = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(islice(lines, titles, None), delimiter=delimiter, quoting=quoting, strict=True)
 
@@ -203,7 +238,7 @@ def _read_csv(path: Path, columns: Sequence[str]) -> pd.DataFrame:
     records = {}
     number = titles
     try:
-        for number, cells in enumerate(reader, titles + 1):
+        for number, cells in enumerate(reader, titles + first_line):
             if not header:
                 header = cells
             elif any(map(str.strip, cells)):
@@ -218,11 +253,11 @@ def _read_csv(path: Path, columns: Sequence[str]) -> pd.DataFrame:
     return pd.DataFrame(list(records.values()), index=list(records), columns=header, dtype=object)
 
 
-def _tsv_is_quoted(path: Path, text: str, titles: int) -> bool:
+def _tsv_is_quoted(path: Path, text: str, titles: int, first_line: int) -> bool:
     body = text.split("\n", titles)[-1]
     quoted = is_quoted(body)
     if quoted is None and inner_name(path).suffix != ".csv":  # that name settles it
-        line = titles + 1 + body.count("\n", 0, next(QUOTED_CELL.finditer(body)).start())
+        line = titles + first_line + body.count("\n", 0, next(QUOTED_CELL.finditer(body)).start())
         raise UserError(
             f"{path}, line {line}: the quotation marks here may be part of the text, or may enclose a cell. "
             "Save the table as CSV, Parquet or JSON Lines, which leave no doubt."
@@ -236,7 +271,11 @@ def _find_header(lines: list[str], columns: Sequence[str]) -> tuple[str, int]:
 
     def matches(choice: tuple[str, int]) -> int:
         delimiter, line = choice
-        return len(wanted.intersection(_plain(name.strip(' "\n')) for name in lines[line].split(delimiter)))
+        return len(wanted.intersection(map(_plain, _cells(lines[line], delimiter))))
 
     choices = [(delimiter, line) for line in range(len(lines)) for delimiter in DELIMITERS]
     return max(choices, key=matches, default=(",", 0))
+
+
+def _cells(line: str, delimiter: str) -> list[str]:
+    return [name.strip(' "\n') for name in line.split(delimiter)]

@@ -1,13 +1,14 @@
 """`Task`: what a plugin tells the framework about its data. It holds no model code."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar, Generic
 
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from rankstack.core.data import BOOKKEEPING, RankingSet
+from rankstack.core.data import BOOKKEEPING, RankingSet, Side
 from rankstack.core.errors import UserError
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Settings, SettingsT
@@ -23,6 +24,9 @@ class Task(ABC, Generic[SettingsT]):
 
     wording: ClassVar[dict[str, str]]
     """Defaults for the stages' `query` and `item` templates, and for an LLM's `instruction`."""
+
+    text_fields: ClassVar[dict[Side, str]] = {}
+    """The field that a plain string fills in Python, for each side on which one field is enough."""
 
     stems_words: ClassVar[bool] = False
     """Whether its text is prose, which BM25 then stems by default."""
@@ -45,7 +49,8 @@ class Task(ABC, Generic[SettingsT]):
         self.config = config
 
     @abstractmethod
-    def read_train(self, path: Path) -> RankingSet: ...
+    def read_train(self, path: Path) -> RankingSet:
+        """The queries to train and validate on. Without labels, only a recipe that learns nothing can run."""
 
     def read_test(self, path: Path) -> RankingSet:
         """The queries to predict for. It must read no labels."""
@@ -89,6 +94,23 @@ class Task(ABC, Generic[SettingsT]):
     def write(self, submission: pd.DataFrame, source: Path, path: Path, name: str) -> None:
         """Write to `path` the file to be called `name`. `source` is where the test data was read."""
         submission.to_csv(path, index=False, lineterminator="\n")
+
+    @classmethod
+    def recognises(cls, labels: Path) -> bool:
+        """Whether this file has the form of its test labels, so that `evaluate` needs no run to name the task."""
+        return False
+
+    def read_submission(self, path: Path) -> pd.DataFrame:
+        """A submission's file, as rows for `evaluate`."""
+        raise UserError("this task can't read a submission.")
+
+    def evaluate(self, submission: pd.DataFrame, labels: Path, names: Sequence[str]) -> pd.DataFrame:
+        """A row for each unit in the file of test `labels`, by its id, with a column for each metric in `names`.
+
+        `submission` is what `decode` or `read_submission` gave. With no `names`, the task's own metric comes first.
+        It may add a `weight`, a `group` of units that rise and fall together, and whether the unit is `missing`.
+        """
+        raise UserError("this task can't evaluate a submission.")
 
     def clean(self, text: pd.Series) -> pd.Series:
         """Tidy a column of query text as the readers do, so that external rows look like the task's own."""

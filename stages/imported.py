@@ -17,17 +17,19 @@ from rankstack.core.scores import PAIR_TYPES, Scores
 from rankstack.core.settings import Affects, Location
 from rankstack.core.shard import Shard
 from rankstack.core.spreadsheets import unescape
-from rankstack.core.tables import Table, read_table
+from rankstack.core.tables import Table
+from rankstack.core.trec import read_run
 from rankstack.stages.base import Model, RecallConfig, Stage
 
 TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
 class ImportConfig(RecallConfig):
-    train_scores: Annotated[Location, Affects.NOTHING]
-    """A table of query_id, item_id, score and fold, with out-of-fold scores. A run writes its `folds.csv`."""
+    train_scores: Annotated[Location | None, Affects.NOTHING] = None
+    """A table of query_id, item_id, score and fold, with out-of-fold scores. A run writes its `folds.csv`. Under
+    `label_free`, it may be a TREC run. Data with no labels needs none."""
     test_scores: Annotated[Location, Affects.NOTHING]
-    """The same for the test queries, without the fold."""
+    """The same for the test queries, without the fold; or a TREC run."""
     label_free: bool = False
     """Vouch that no training label went into the scores, so that they need no fold column."""
     temperature: PositiveFloat = 1.0
@@ -38,13 +40,17 @@ class Import(Stage[ImportConfig]):
     Config = ImportConfig
 
     def fingerprint(self) -> object:
-        return content_digest(self.config.train_scores)
+        return self.config.train_scores and content_digest(self.config.train_scores)
 
     def test_fingerprint(self) -> object:
         return content_digest(self.config.test_scores)
 
     def check(self, data: RankingSet, folds: pd.Series) -> None:
         _read(self.config.test_scores)
+        if folds.empty:
+            return
+        if self.config.train_scores is None:
+            raise UserError("train_scores is required, since the data has labels to validate on.")
         table = _with_ids(_read(self.config.train_scores), data)
         queries, items = table.rows["query_id"], table.rows["item_id"]
         table.refuse(~queries.isin(data.queries["id"]), "query_id", "is not a training query.")
@@ -102,7 +108,7 @@ class ImportModel(Model):
 
 
 def _read(path: Path) -> Table:
-    table = read_table(path, ["query_id", "item_id", "score"], ["fold", "probability", "rank", "rescored", "position"])
+    table = read_run(path, ["score"], ["fold", "probability", "rank", "rescored", "position"])
     rows = table.rows.assign(query_id=table.ids("query_id"), item_id=table.ids("item_id"))
     rows = rows.assign(**{f"{side}_written": table.written(f"{side}_id") for side in SIDES})
     table.refuse(rows.duplicated(["query_written", "item_written"]), "item_id", "is scored twice for this query.")

@@ -1,6 +1,7 @@
 """Finds a data folder's tables by name, and refuses files that would otherwise be passed over."""
 
 import re
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 from rankstack.core.compressed import inner_name
@@ -17,9 +18,9 @@ def entries(folder: Path) -> list[Path]:
     return [path for path in sorted(folder.glob("*")) if not path.name.startswith((".", "~$"))]
 
 
-def find_table(folder: Path, *names: str) -> Path | None:
+def find_table(folder: Path, *names: str, suffixes: Sequence[str] = SUFFIXES) -> Path | None:
     """The one table with any of these names, in any case, format and compression that `read_table` takes."""
-    wanted = {name.lower() + suffix for name in names for suffix in SUFFIXES}
+    wanted = {name.lower() + suffix for name in names for suffix in suffixes}
     found = [path for path in entries(folder) if inner_name(path).name in wanted]
     if len(found) > 1:
         raise UserError(f"{folder} has both {found[0].name} and {found[1].name}. Keep one.")
@@ -32,14 +33,14 @@ def competition_table(folder: Path, name: str) -> Path:
     return given if given.exists() else find_table(folder, name) or given
 
 
-def refuse_lookalikes(folder: Path, words: str, what: str, fix: str) -> None:
+def refuse_lookalikes(folder: Path, words: str, what: str, fix: str, but: Container[Path | None] = ()) -> None:
     """Call this where `what` wasn't found. `words` is a pattern for a word that such a file's name would have."""
     for path in entries(folder):
-        is_other = path.suffix.lower() in NOT_DATA or _has_word(path, RESULTS) or (path / "run.json").exists()
-        if _has_word(path, words) and not is_other:
+        is_other = path.suffix.lower() in NOT_DATA or has_word(path, RESULTS) or (path / "run.json").exists()
+        if has_word(path, words) and not is_other and path not in but:
             raise UserError(f"{path} looks like {what}, but isn't read under that name. {fix}, or move it away.")
 
 
-def _has_word(path: Path, pattern: str) -> bool:
+def has_word(path: Path, pattern: str) -> bool:
     words = re.sub(r"[\W\d_]+|(?<=[a-z])(?=[A-Z])", " ", path.name)
     return bool(re.search(rf"\b({pattern})\b", words, re.IGNORECASE))

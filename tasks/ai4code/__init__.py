@@ -1,6 +1,6 @@
 """Google AI4Code: put a notebook's markdown cells back among its code cells."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, ClassVar
@@ -8,11 +8,12 @@ from typing import Annotated, ClassVar
 import numpy as np
 import pandas as pd
 
-from rankstack.core.data import RankingSet
-from rankstack.core.errors import UserError
+from rankstack.core.data import RankingSet, Side
+from rankstack.core.errors import UserError, unknown
 from rankstack.core.ordered import Decoding, positions
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Affects, Settings
+from rankstack.core.tables import has_column, read_table
 from rankstack.core.task import Task
 from rankstack.tasks.ai4code import competition, frames, jupyter
 from rankstack.tasks.ai4code.notebook import END, Notebook, to_ranking_set
@@ -36,6 +37,7 @@ class AI4Code(Task[AI4CodeConfig]):
     sample = Path(__file__).parent / "sample"
     competition = "AI4Code"
     hidden_queries = 320_000  # of 20,000 notebooks
+    text_fields: ClassVar[dict[Side, str]] = {"query": "markdown", "item": "code"}
     wording: ClassVar[dict[str, str]] = {
         "query": "{markdown:64}",
         "item": "{code:64}",
@@ -69,9 +71,7 @@ class AI4Code(Task[AI4CodeConfig]):
         for queries, gaps in data.pools():
             code = _code_positions(gaps)
             truth = np.r_[code, true[queries]][_merged(code, guessed[queries])]
-            pairs = len(truth) * (len(truth) - 1)
-            inversions = np.triu(truth[:, None] > truth[None, :]).sum()
-            rows[data.queries.index[queries.start]] = (1 - 4 * inversions / max(pairs, 1), pairs)
+            rows[data.queries.index[queries.start]] = _tau_and_weight(truth)
         return pd.DataFrame.from_dict(rows, orient="index", columns=["value", "weight"])
 
     def decode(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
@@ -106,8 +106,37 @@ class AI4Code(Task[AI4CodeConfig]):
         else:
             super().write(submission, source, path, name)
 
+    @classmethod
+    def recognises(cls, labels: Path) -> bool:
+        return has_column(labels, "cell_order")
+
+    def read_submission(self, path: Path) -> pd.DataFrame:
+        table = read_table(path, ["id", "cell_order"])
+        return table.rows.assign(id=table.ids("id", unique=True))
+
+    def evaluate(self, submission: pd.DataFrame, labels: Path, names: Sequence[str]) -> pd.DataFrame:
+        """The labels are a submission with the true orders."""
+        if others := [name for name in names if name != self.metric]:
+            raise unknown("metric", others[0], [self.metric])
+        guesses, rows = dict(zip(submission["id"], submission["cell_order"], strict=True)), {}
+        for name, order in self.read_submission(labels).itertuples(index=False):
+            if name not in guesses:
+                raise UserError(f"it lacks the labelled notebook {name!r}.")
+            places, guess = {cell: place for place, cell in enumerate(order.split())}, guesses[name].split()
+            if not sorted(guess) == sorted(order.split()) == sorted(places):
+                raise UserError(f"it and the labels must both name each cell of the notebook {name!r} exactly once.")
+            rows[name] = _tau_and_weight(np.array([places[cell] for cell in guess]))
+        return pd.DataFrame.from_dict(rows, orient="index", columns=[self.metric, "weight"])
+
     def _to_set(self, notebooks: Iterable[Notebook]) -> RankingSet:
         return to_ranking_set(notebooks, self.config.end_text, self.config.words_only)
+
+
+def _tau_and_weight(truth: np.ndarray) -> tuple[float, int]:
+    """From the true positions of a notebook's cells, in the order guessed."""
+    pairs = len(truth) * (len(truth) - 1)
+    inversions = np.triu(truth[:, None] > truth[None, :]).sum()
+    return 1 - 4 * inversions / max(pairs, 1), pairs
 
 
 def _code_positions(gaps: slice) -> np.ndarray:

@@ -1,20 +1,24 @@
 """Eedi, Mining Misconceptions in Mathematics: which misconception explains a wrong answer?"""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar, Literal
 
 import pandas as pd
 
-from rankstack.core.data import RankingSet
+from rankstack.core.data import RankingSet, Side
+from rankstack.core.errors import UserError
 from rankstack.core.metrics import average_precision
 from rankstack.core.scores import Scores
 from rankstack.core.settings import Settings
-from rankstack.core.tables import Table, as_ids, read_table, table_of
+from rankstack.core.tables import Table, as_ids, has_column, read_table, table_of
 from rankstack.core.task import Task
 from rankstack.tasks.eedi.latex import trim_latex
 from rankstack.tasks.finding import competition_table
+from rankstack.tasks.judging import judge
 
 DEPTH = 25
+ANSWER, MISCONCEPTION = "QuestionId_Answer", "MisconceptionId"  # a submission's columns
 LETTERS = list("ABCD")
 TEXT_COLUMNS = {"subject": "SubjectName", "construct": "ConstructName", "question": "QuestionText"}
 GROUP_COLUMNS = {"subject": "SubjectId", "construct": "ConstructId", "question": "QuestionId"}
@@ -36,6 +40,7 @@ class Eedi(Task[EediConfig]):
     sample = Path(__file__).parent / "sample"
     competition = "eedi-mining-misconceptions-in-mathematics"
     hidden_queries = 3000
+    text_fields: ClassVar[dict[Side, str]] = {"item": "misconception"}
     wording: ClassVar[dict[str, str]] = {
         "query": "{subject:24}. {construct:48}.\n{question:160}\nCorrect: {correct:40}\nWrong: {answer:40}",
         "item": "{misconception:64}",
@@ -69,7 +74,7 @@ class Eedi(Task[EediConfig]):
         items = data.column("item", "id", top.pairs["item"])
         ids = data.column("query", "id", top.segments.keys)
         return pd.DataFrame(
-            {"QuestionId_Answer": ids, "MisconceptionId": [" ".join(items[rows]) for rows in top.segments.slices()]},
+            {ANSWER: ids, MISCONCEPTION: [" ".join(items[rows]) for rows in top.segments.slices()]},
             index=[name.zfill(24) for name in ids],  # so that 9_A sorts before 10_A
         )
 
@@ -85,6 +90,25 @@ class Eedi(Task[EediConfig]):
         )
         items = items.assign(id=as_ids(items.get("id", items.index)))
         return RankingSet.build(answers.assign(row=range(len(answers))), items)
+
+    @classmethod
+    def recognises(cls, labels: Path) -> bool:
+        return has_column(labels, ANSWER)
+
+    def read_submission(self, path: Path) -> pd.DataFrame:
+        table = read_table(path, [ANSWER, MISCONCEPTION])
+        lists = table.ids(MISCONCEPTION, optional=True)
+        repeats = lists.map(lambda ids: len(set(ids.split())) < len(ids.split()))
+        table.refuse(repeats, MISCONCEPTION, "lists an id twice.")
+        return pd.DataFrame({ANSWER: table.ids(ANSWER, unique=True), MISCONCEPTION: lists})
+
+    def evaluate(self, submission: pd.DataFrame, labels: Path, names: Sequence[str]) -> pd.DataFrame:
+        """The labels are a submission with the right ids. A row with none is unlabelled."""
+        ranking, truth = _pairs(submission), _pairs(self.read_submission(labels))
+        if len(lacking := truth["query"][~truth["query"].isin(submission[ANSWER])].unique()):
+            raise UserError(f"it lacks {len(lacking):,} of the labelled answers, such as {lacking[0]!r}.")
+        judged = judge(ranking, truth[["query", "item"]].assign(relevance=1), names or [self.metric])
+        return judged.assign(group=[name.rpartition("_")[0] for name in judged.index])
 
     def clean(self, text: pd.Series) -> pd.Series:
         return pd.Series(map(trim_latex if self.config.trim_latex else str.strip, text), text.index, str)
@@ -103,6 +127,13 @@ class Eedi(Task[EediConfig]):
             questions.assign(id=question_ids + f"_{letter}", answer=answer)[key != letter]
             for letter, answer in answers.items()
         )
+
+
+def _pairs(submission: pd.DataFrame) -> pd.DataFrame:
+    lists = [ids.split() for ids in submission[MISCONCEPTION]]
+    rows = zip(submission[ANSWER], lists, strict=True)
+    pairs = [(query, item, rank) for query, items in rows for rank, item in enumerate(items, 1)]
+    return pd.DataFrame(pairs, columns=["query", "item", "rank"])
 
 
 def _read_catalogue(path: Path) -> pd.DataFrame:

@@ -1,36 +1,31 @@
-"""Your own queries, items and graded labels, in BEIR's layout or as three tables."""
+"""Your own queries, items and perhaps graded labels: as tables, or in BEIR's, MS MARCO's or TREC's files."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, ClassVar, Self
 
 import pandas as pd
 from pydantic import Field, PositiveInt, model_validator
 
-from rankstack.core import metrics
-from rankstack.core.data import RankingSet
+from rankstack.core import metrics, trec
+from rankstack.core.data import RankingSet, Side
+from rankstack.core.errors import UserError
 from rankstack.core.scores import Scores
-from rankstack.core.settings import Affects, Settings
-from rankstack.core.spreadsheets import write_csv
+from rankstack.core.settings import Affects
+from rankstack.core.spreadsheets import unescape, write_csv
 from rankstack.core.task import Task
-from rankstack.tasks.retrieval.layouts import Folder
+from rankstack.tasks.judging import judge
+from rankstack.tasks.retrieval.grades import graded_pairs, read_judgments
+from rankstack.tasks.retrieval.layouts import Folder, Layout
 
-MEASURES = {"nDCG": metrics.ndcg, "MAP": metrics.average_precision, "Recall": metrics.recall}
-ALWAYS_REPORTED = ("nDCG@10", "MAP@100", "Recall@100")
+ALWAYS_REPORTED = ("nDCG@10", "MRR@10", "Precision@10", "MAP@100", "Recall@100")
 
 
-class RetrievalConfig(Settings):
-    metric: Annotated[str, Field(pattern=rf"^({'|'.join(MEASURES)})@[1-9]\d*$"), Affects.NOTHING] = "nDCG@10"
-    """`nDCG@k`, `MAP@k` or `Recall@k`."""
+class RetrievalConfig(Layout):
+    metric: Annotated[str, Field(pattern=rf"^({'|'.join(metrics.MEASURES)})@[1-9]\d*$"), Affects.NOTHING] = "nDCG@10"
+    """`nDCG@k`, `MAP@k`, `MRR@k`, `Precision@k` or `Recall@k`."""
     depth: Annotated[PositiveInt, Affects.NOTHING] = 100
     """The most items that the run file lists for a query. Above 100, stages with no `depth` of their own follow it."""
-    query_fields: list[str] = Field(default_factory=list)
-    """Columns that templates may read, besides `text`."""
-    item_fields: list[str] = Field(default_factory=list)
-    """The same, besides `title` and `text`."""
-    train_split: str = "train"
-    """In BEIR's layout, the file under `qrels` to train and validate on."""
-    test_split: Annotated[str, Affects.NOTHING] = "test"
-    """The one whose queries are predicted. Its labels are never used."""
 
     @model_validator(mode="after")
     def _lists_enough(self) -> Self:
@@ -44,6 +39,7 @@ class Retrieval(Task[RetrievalConfig]):
     sample = Path(__file__).parent / "sample"
     submission_name = "run.trec"
     stems_words = True
+    text_fields: ClassVar[dict[Side, str]] = {"query": "text", "item": "text"}
     wording: ClassVar[dict[str, str]] = {
         "query": "{text:64}",
         "item": "{title:32} {text:256}",
@@ -55,25 +51,20 @@ class Retrieval(Task[RetrievalConfig]):
         self.metric, self.submission_depth = config.metric, config.depth
 
     def read_train(self, path: Path) -> RankingSet:
-        folder = self._folder(path)
+        folder = Folder(path, self.config)
         return RankingSet.build(folder.queries(), folder.items(), folder.labels())
 
     def has_test(self, path: Path) -> bool:
-        return len(self._folder(path).test_queries()) > 0
+        return len(Folder(path, self.config).test_queries()) > 0
 
     def read_test(self, path: Path) -> RankingSet:
-        folder = self._folder(path)
+        folder = Folder(path, self.config)
         return RankingSet.build(folder.test_queries(), folder.items())
 
     def measure(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
-        listed = scores.top(self.config.depth)
-
-        def measured(name: str) -> pd.Series:
-            kind, depth = name.split("@")
-            return MEASURES[kind](data, listed, int(depth))
-
-        others = {name: measured(name) for name in ALWAYS_REPORTED if name != self.metric}
-        return pd.DataFrame({"value": measured(self.metric), "weight": 1.0, **others})
+        labels = metrics.label_ranks(data, scores.top(self.config.depth))
+        others = {name: metrics.measure(name, labels) for name in ALWAYS_REPORTED if name != self.metric}
+        return pd.DataFrame({"value": metrics.measure(self.metric, labels), "weight": 1.0, **others})
 
     def decode(self, data: RankingSet, scores: Scores) -> pd.DataFrame:
         top = scores.top(self.config.depth)
@@ -98,6 +89,25 @@ class Retrieval(Task[RetrievalConfig]):
             with path.open("w", encoding="utf-8", newline="\n") as file:
                 file.writelines(f"{query} Q0 {item} {rank} {score} rankstack\n" for query, item, rank, score in rows)
 
-    def _folder(self, path: Path) -> Folder:
-        config = self.config
-        return Folder(path, config.query_fields, config.item_fields, config.train_split, config.test_split)
+    @classmethod
+    def recognises(cls, labels: Path) -> bool:
+        return trec.names_queries(labels) or trec.is_qrels(labels)
+
+    def read_submission(self, path: Path) -> pd.DataFrame:
+        table = trec.read_run(path, optional=["rank", "score"])
+        rows = pd.DataFrame({name: table.written(name).str.strip() for name in trec.ID_COLUMNS})
+        rows = rows.map(unescape) if path.name.endswith(".csv") else rows
+        table.refuse(rows.duplicated(), "item_id", "is listed twice for this query. Remove one.")
+        if "rank" in table.rows:
+            order = rows.assign(score=-table.numbers("rank"))  # they may count from 0, or leave gaps
+        elif "score" in table.rows:
+            order = rows.assign(score=table.numbers("score"))
+        else:
+            raise UserError(f"{path}: no column is called rank or score.")
+        return rows.assign(rank=trec.ranks_by_score(order))
+
+    def evaluate(self, submission: pd.DataFrame, labels: Path, names: Sequence[str]) -> pd.DataFrame:
+        ranking = submission[[*trec.ID_COLUMNS, "rank"]].set_axis(["query", "item", "rank"], axis=1)
+        known = ({name: name for name in ranking[side].unique()} for side in ("query", "item"))
+        pairs = graded_pairs(read_judgments(labels), *known)
+        return judge(ranking, pairs, names or list(dict.fromkeys([self.metric, *ALWAYS_REPORTED])))

@@ -1,12 +1,14 @@
-"""Finds the grades in a table of labels. A row must never become relevant because its grade went unread."""
+"""Reads labels and their grades. A row must never become relevant because its grade went unread."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import pandas as pd
 
 from rankstack.core.errors import UserError
-from rankstack.core.tables import Table
+from rankstack.core.tables import Table, read_table
+from rankstack.core.trec import ALIASES, ID_COLUMNS, is_qrels, read_qrels
 
 GRADES = ("relevance", "grade", "label", "rel", "relevant", "is_relevant", "score")
 TRUTH = dict.fromkeys(("true", "yes", "t", "y"), "1") | dict.fromkeys(("false", "no", "f", "n"), "0")
@@ -20,7 +22,20 @@ REMARK = re.compile(
 JUDGING = re.compile(r"(relevan|label|grade|judg|rating|score)(?!.*[\W_](at|by|date)$)")
 
 
-def read_grades(labels: Table, id_columns: Sequence[str]) -> pd.Series:
+def read_judgments(path: Path, columns: Sequence[str] = ID_COLUMNS) -> Table:
+    """Qrels, or a table with these columns, of which it keeps all."""
+    return read_qrels(path) if is_qrels(path) else read_table(path, columns, GRADES, others=True, aliases=ALIASES)
+
+
+def graded_pairs(table: Table, queries: Mapping[str, str], items: Mapping[str, str]) -> pd.DataFrame:
+    """Each judged pair once: its query, item and relevance. The mappings give the known ids by their spellings."""
+    ids = {"query": table.ids("query_id", among=queries), "item": table.ids("item_id", among=items)}
+    pairs = pd.DataFrame(ids | {"relevance": _grades(table)}).drop_duplicates()
+    table.refuse(pairs.duplicated(["query", "item"]), "item_id", "has two grades for this query. Remove one.")
+    return pairs
+
+
+def _grades(labels: Table) -> pd.Series:
     """Each row's grade, which is 1 in a plain list of relevant pairs. `labels` has all of the file's columns."""
     names = [name for name in GRADES if name in labels.rows]
     table = Table(labels.path, pd.DataFrame({name: _truth_as_numbers(labels.rows[name]) for name in names}))
@@ -28,7 +43,7 @@ def read_grades(labels: Table, id_columns: Sequence[str]) -> pd.Series:
     for other in names[1:]:
         labels.refuse(table.numbers(other) != grades, other, f"disagrees with {names[0]}. Keep one column of grades.")
     if names in ([], ["score"]):  # a score may be a search engine's, beside the real grade
-        for name, column in labels.rows.drop(columns=[*id_columns, *names]).items():
+        for name, column in labels.rows.drop(columns=[*ID_COLUMNS, *names]).items():
             if _may_be_grades(name, column):
                 raise UserError(
                     f"{labels.path}: the column {name!r} may hold grades. If it does, call it relevance, with 0 or no "

@@ -22,7 +22,7 @@ def judged(folder, run_file, name):
     return measure.calc_aggregate(labels, ir_measures.read_trec_run(str(run_file)))
 
 
-@pytest.mark.parametrize("metric", ["nDCG@10", "nDCG@2", "MAP@12", "MAP@2", "Recall@5"])
+@pytest.mark.parametrize("metric", ["nDCG@10", "nDCG@2", "MAP@12", "MAP@2", "Recall@5", "MRR@3", "Precision@4"])
 @pytest.mark.parametrize("depth", [100, 12])
 def test_metrics_equal_ir_measures_on_the_written_run_file(planted, tmp_path, metric, depth):
     plugin, folder = task("retrieval", metric=metric, depth=depth), planted["retrieval"]
