@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rankstack.commands.cache import cache_usage
     from rankstack.commands.compare import compare
+    from rankstack.commands.evaluate import evaluate
     from rankstack.commands.export import export
     from rankstack.commands.join import join
     from rankstack.commands.load import Ranker, load
@@ -14,10 +15,26 @@ if TYPE_CHECKING:
     from rankstack.commands.run import run
     from rankstack.core.errors import UserError
 
-__all__ = ["Ranker", "UserError", "cache_usage", "compare", "export", "join", "load", "plan", "predict", "run"]
+__all__ = [
+    "Ranker",
+    "UserError",
+    "cache_usage",
+    "compare",
+    "evaluate",
+    "export",
+    "join",
+    "load",
+    "plan",
+    "predict",
+    "run",
+]
 
-# ImportModel on first use, so that `rankstack --help` doesn't wait for torch. Other names are their modules'.
+# Imported on first use, so that `rankstack --help` doesn't wait for torch. Other names are their modules'.
 _HOMES = {"Ranker": "commands.load", "UserError": "core.errors", "cache_usage": "commands.cache"}
+
+
+def __dir__() -> list[str]:
+    return list(__all__)
 
 
 def __getattr__(name: str) -> Any:

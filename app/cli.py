@@ -42,6 +42,20 @@ def predict(
 
 
 @app.command()
+def evaluate(
+    sources: Annotated[list[str], typer.Argument(help="Runs' folders and submissions' files; then any KEY=VALUE.")],
+    labels: Annotated[Path, typer.Option(help="The test's qrels or labels, or a competition's solution.")],
+    metric: Annotated[
+        list[str] | None, typer.Option("--metric", "-m", help="Such as MAP@1000. Rows are compared by the first.")
+    ] = None,
+    output: Annotated[Path | None, typer.Option("--output", "-o", help="A .csv file for the table.")] = None,
+    per_query: Annotated[Path | None, typer.Option(help="A .csv file for each query's values.")] = None,
+) -> None:
+    """Measure each stage of a run, or any submission, on labelled test data."""
+    print(rankstack.evaluate(*sources, labels=labels, metrics=metric or (), output=output, per_query=per_query))
+
+
+@app.command()
 def plan(
     recipe: Recipe,
     overrides: Overrides = None,
@@ -58,7 +72,7 @@ def compare(
     sources: Annotated[list[str], typer.Argument(help="A study, such as studies/demo, or runs; then any KEY=VALUE.")],
     output: Annotated[list[Path] | None, typer.Option("--output", "-o", help="A .html, .csv or .md file.")] = None,
 ) -> None:
-    """Set runs against each other, or run a study. Exits with 1 if one of its cells failed."""
+    """Compare runs or one run's stages, or run a study. Exits with 1 if one of its cells failed."""
     print(comparison := rankstack.compare(*sources, output=output or ()))
     raise typer.Exit(bool(comparison.failures))
 

@@ -45,7 +45,8 @@ class BlendConfig(RecallConfig):
     """One for each input; equal if not set. `auto` learns those of a geometric mean from out-of-fold scores."""
     method: Annotated[Method | Literal["vectors"], Affects.OUTPUT] = "probability"
     """The weighted `probability` or `geometric` mean; `overlap`, the mean over the inputs that scored the item;
-    `reciprocal_rank`; or `vectors`, a new search with the inputs' vectors joined."""
+    `reciprocal_rank`; `min_max`, the mean of scores scaled from 0 to 1; or `vectors`, a new search with the inputs'
+    vectors joined."""
     temperature: Annotated[PositiveFloat, Affects.OUTPUT] = 0.05
     """For `vectors`."""
     unseen: UnseenPrior | None = None

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pandas as pd
 import torch
-from pydantic import NonNegativeFloat, PositiveInt, field_validator
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt, field_validator
 
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.arrays import Segments
@@ -35,6 +35,7 @@ from rankstack.trainers.linear import fit_linear_softmax
 
 CALIBRATION_QUERIES = 1000
 CALIBRATION_DEPTH = 1000
+UNLEARNT_TEMPERATURE = {"bm25": 1.0, "tfidf": 0.05}  # for sums of log-odds, and for cosines
 
 
 class LexicalConfig(RecallConfig):
@@ -55,6 +56,8 @@ class LexicalConfig(RecallConfig):
     """The shortest and longest character n-gram, for `tfidf`."""
     first_mentions: bool = False
     """For `tfidf` in an ordered pool: an n-gram counts only in the first item that has it."""
+    temperature: PositiveFloat | None = None
+    """Probabilities are a softmax of the scores over this. If not set, it is learnt, given any labels."""
     query: str
     """The template of a query, with budgets in words. The task supplies one that reads whole fields."""
     item: str
@@ -83,7 +86,11 @@ class Lexical(Stage[LexicalConfig]):
 
     @property
     def training_sets(self) -> list[str]:
-        return [TRAIN]
+        return [] if self.config.temperature else [TRAIN]
+
+    def without_labels(self) -> LexicalConfig:
+        temperature = self.config.temperature or UNLEARNT_TEMPERATURE[self.config.method]
+        return self.config.model_copy(update={"temperature": temperature})
 
     def templates(self) -> Templates:
         return [(Template(self.config.query, "query"), ("query",)), (Template(self.config.item, "item"), ("item",))]
@@ -93,6 +100,8 @@ class Lexical(Stage[LexicalConfig]):
             raise UserError("first_mentions needs method=tfidf and a task with ordered pools.")
 
     def fit(self, job: Job, folder: Path) -> None:
+        if self.config.temperature:
+            return
         share = CALIBRATION_QUERIES / job.size
         data = RankingSet.concat([shard.data.select(shard.data.thinned(share)) for shard in job.shards()])
         scores = LexicalModel(self.config.model_copy(update={"depth": CALIBRATION_DEPTH}), 1)(Shard(data))
@@ -107,7 +116,7 @@ class Lexical(Stage[LexicalConfig]):
         write_json(folder / "lexical.json", {"temperature": 1 / max(sharpness, 1e-3)})
 
     def load(self, folder: Path, runtime: Runtime) -> Model:
-        return LexicalModel(self.config, read_json(folder / "lexical.json")["temperature"])
+        return LexicalModel(self.config, self.config.temperature or read_json(folder / "lexical.json")["temperature"])
 
 
 class LexicalModel(Model):

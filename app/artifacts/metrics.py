@@ -16,7 +16,9 @@ from rankstack.pipeline.validate import Validation
 from rankstack.stages.base import REPORT, BaseStage
 
 
-def run_metrics(fitting: Fitting, validations: dict[str, Validation], submitted: str) -> dict[str, Any]:
+def run_metrics(
+    fitting: Fitting, test: Part | None, validations: dict[str, Validation], submitted: str
+) -> dict[str, Any]:
     graph, recipe = fitting.graph, fitting.graph.recipe
     parts = fitting.validated
     stages, applied = {}, {each for name in validations for each in graph.cascade(name)}
@@ -45,8 +47,10 @@ def run_metrics(fitting: Fitting, validations: dict[str, Validation], submitted:
     return {
         "task": recipe.task["name"],
         "metric": recipe.plugin.metric,
-        "folds": fitting.folds.validated,
+        "folds": fitting.folds.validated if validations else [],
         "queries": sum(len(part.data.queries) for part in parts),
+        "test_queries": len(test.data.queries) if test else 0,
+        "test_queries_trained_on": fitting.data.count_trained_on(test) if test else 0,
         "keys": {
             "split": digest([_identity(part) for part in parts]),
             "task": digest(recipe.plugin.config.affecting(Affects.MODEL)),

@@ -19,7 +19,7 @@ def inputs_of(recipe: Mapping[str, Any], submission_name: str) -> list[Path]:
     extra = Path(recipe.get("extra") or "")
     tables = [*recipe.get("sets", {}).values(), *recipe.get("item_text", {}).values()]
     places = [extra / Path(table["path"]).expanduser() for table in tables]
-    places += [*_named_in(recipe["stages"]), *_named_in(recipe["task"])]
+    places += [*_named_in(recipe["stages"]), *_named_in(recipe["task"]), *_named_in(recipe.get("split", {}))]
     if recipe.get("data"):
         places.append(Path(recipe["data"]))
     found = [entry for place in places for entry in listing(place, submission_name)]

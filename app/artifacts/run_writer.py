@@ -27,6 +27,7 @@ from rankstack.core.files import copy_files, write_json
 from rankstack.core.spreadsheets import write_csv
 from rankstack.pipeline.datasets import TEST, Part
 from rankstack.pipeline.fit import Fitting
+from rankstack.pipeline.indexes import build_indexes
 from rankstack.pipeline.validate import Validation
 from rankstack.recipes import loader
 from rankstack.stages.base import ROWS
@@ -43,20 +44,25 @@ def record(
     """Returns what it wrote to metrics.json."""
     graph, recipe = fitting.graph, fitting.graph.recipe
     models = {name: [model.folder() for model in fitting.final_models(name)] for name in graph.predictors}
-    metrics = run_metrics(fitting, validations, submitted)
+    entries = [  # of the cache, with their places in the run
+        (f"models/{name}/{number}", source)
+        for name, folders in models.items()
+        for sources in (folders, build_indexes(fitting, name, test))
+        for number, source in enumerate(sources)
+    ]
+    metrics = run_metrics(fitting, test, validations, submitted)
     values, code = with_own_code(recipe.values())
     manifest = {
         "rankstack": version("rankstack"),
         "recipe": values,
         "submitted": submitted,
-        "numbers": {side: list(fitting.data.folds[0].data.numbers(side)) for side in SIDES},
+        "numbers": {side: list(fitting.data.example.numbers(side)) for side in SIDES},
         "backbones": {name: each.fingerprint() for name in models if (each := graph.stages[name].backbone)},
         "models": {name: len(folders) for name, folders in models.items()},
         "inputs": list(map(str, inputs)),
         "checksums": {
-            f"models/{name}/{number}/{file}": checksum
-            for name, folders in models.items()
-            for number, source in enumerate(folders)
+            f"{place}/{file}": checksum
+            for place, source in entries
             for file, checksum in fitting.cache.checksums(source).items()
         },
     }
@@ -66,9 +72,9 @@ def record(
         (staging / "config.yaml").write_text(config, encoding="utf-8")
         _write_data(fitting, staging)
         copy_files(code, staging)
-        for name, folders in models.items():
-            for number, source in enumerate(folders):
-                shutil.copytree(source, staging / "models" / name / str(number))
+        for place, source in entries:
+            shutil.copytree(source, staging / place, dirs_exist_ok=True)
+        for name in models:
             if graph.applied[name].weighs:
                 write_json(staging / "models" / name / COMBINATION, asdict(fitting.combinations.final(name)))
         validated = fitting.validated
@@ -76,9 +82,9 @@ def record(
             _write_table(validation.units.reset_index(drop=True), staging / "validation" / f"{name}.parquet")
             write_json(staging / "validation" / f"{name}.worst.json", validation.worst)
             _write_scores(fitting, name, validated, staging / "scores" / name / "validation")
-            if test and name in models:
-                _write_scores(fitting, name, [test], staging / "scores" / name / TEST)
         if test:
+            for name in filter(models.__contains__, graph.rankers):
+                _write_scores(fitting, name, [test], staging / "scores" / name / TEST)
             task, scored = recipe.plugin, fitting.scoring.scores(submitted, test)
             write_submission(task, scored, recipe.data_path, staging / task.submission_name)
     return metrics
@@ -90,7 +96,7 @@ def _write_data(fitting: Fitting, folder: Path) -> None:
     folds = pd.concat(parts, ignore_index=True).rename(columns={"id": "query_id"})
     write_csv(folds, folder / FOLDS)
     _write_table(folds, folder / EXACT_FOLDS)
-    if (data := fitting.data.folds[0].data).shared:
+    if (data := fitting.data.example).shared:
         items = data.items[["id", *data.fields("item")]]
         by_id = np.lexsort((items["id"], items["id"].str.len()))  # d2 before d10
         _write_table(items.iloc[by_id].reset_index(drop=True), folder / CATALOGUE)

@@ -17,11 +17,12 @@ from rankstack.core.checksums import checksums, is_well_formed
 from rankstack.core.errors import UserError
 from rankstack.core.files import StrPath, check_writable, files_under, is_within, read_json, write_json
 from rankstack.core.settings import Affects
+from rankstack.core.task import Task
 from rankstack.pipeline.cascade import Fitted, Models
 from rankstack.pipeline.datasets import Part
 from rankstack.recipes import loader, plugins
 from rankstack.recipes.graph import Graph
-from rankstack.recipes.schema import Recipe, error_context
+from rankstack.recipes.schema import Recipe, build_task, error_context
 from rankstack.stages.common.combination import Combination
 
 MANIFEST = "run.json"
@@ -141,6 +142,7 @@ class SavedRun(Models):
                 raise UserError(f"{folder} has lost {name}. Copy the whole folder, or run the recipe again.")
         self._verified: set[str] = set()
         self._combinations: dict[str, Combination] = {}
+        self._models: dict[str, list[Fitted]] = {}
 
     @property
     def is_bundle(self) -> bool:
@@ -180,6 +182,13 @@ class SavedRun(Models):
             raise UserError(f"{changed[0]} changes what the run learnt, so it needs `rankstack run`.")
         return recipe
 
+    def task(self, settings: loader.Values) -> Task[Any]:
+        """The run's task with these settings changed. It needs none of the stages' code."""
+        own = plugins.with_files(self.manifest["recipe"]["task"], self._trusted_file)
+        if settings.get("name", own["name"]) != own["name"]:
+            raise UserError(f"{self.folder} is a run of the task {own['name']}.")
+        return build_task(loader.merged(own, settings))
+
     def combiner(self, name: str, part: Part) -> Combination:
         if name not in self._combinations:
             self._combinations[name] = Combination(**read_json(self.folder / "models" / name / COMBINATION))
@@ -188,8 +197,10 @@ class SavedRun(Models):
     def final_models(self, name: str) -> list[Fitted]:
         if name not in self.manifest["models"]:
             raise UserError(f"the run holds no model of '{name}', only of: {', '.join(self.manifest['models'])}.")
-        places = [f"models/{name}/{number}" for number in range(self.manifest["models"][name])]
-        return [Fitted(place, (self.folder / place).absolute) for place in places]
+        if name not in self._models:  # a ranker asks on every call
+            places = [f"models/{name}/{number}" for number in range(self.manifest["models"][name])]
+            self._models[name] = [Fitted(place, (self.folder / place).absolute) for place in places]
+        return self._models[name]
 
     def verify(self, place: str) -> Path:
         """The path of one of its files or folders, once that is found to be as it was saved."""

@@ -1,6 +1,5 @@
 """`compare`: one table for finished runs, or for all the cells of a study, and a report on them."""
 
-import os
 import re
 from collections.abc import Sequence
 from contextlib import closing
@@ -21,23 +20,27 @@ from rankstack.recipes.graph import Graph
 from rankstack.recipes.loader import Values
 from rankstack.recipes.schema import Recipe
 from rankstack.recipes.study import Study
-from rankstack.reports import tables, terminal
+from rankstack.reports import tables
 from rankstack.reports.comparison import System, check_comparable, of_runs, tabulate
+from rankstack.reports.display import Block, Displayed
 
 
-@dataclass(frozen=True)
-class Comparison:
+@dataclass(frozen=True, repr=False)
+class Comparison(Displayed):
     table: pd.DataFrame  # a row for each system on each task
+    stages: pd.DataFrame | None  # for one run alone, a row for each stage, which is then what is shown and written
     systems: list[System]
     failures: dict[str, str]  # why, by cell
     written: list[Path]
 
-    def __str__(self) -> str:
+    @property
+    def shown(self) -> pd.DataFrame:
+        return self.table if self.stages is None else self.stages
+
+    def blocks(self) -> list[Block]:
         failures = [f"FAILED {cell}: {cause}" for cell, cause in self.failures.items()]
         written = [f"Wrote {', '.join(map(str, self.written))}"] if self.written else []
-        return "\n\n".join(
-            [terminal.table(tables.readable(self.table)), *tables.notes(self.table), *failures, *written]
-        )
+        return [tables.readable(self.shown), *tables.notes(self.shown), *failures, *written]
 
 
 def compare(
@@ -46,16 +49,14 @@ def compare(
     folder: str | Path | None = None,
     **settings: Any,
 ) -> Comparison:
-    """Set finished runs against each other, or run what one study lacks.
+    """Set finished runs, or the stages of one, against each other; or run what one study lacks.
 
     Args:
         arguments: Runs' folders, or one study. Those with `=` are overrides, as are `settings`.
         output: Files to write: .html, .csv or .md.
         folder: Where a study keeps its runs and its table.
     """
-    overrides = [each for each in arguments if isinstance(each, str) and "=" in each and not os.path.lexists(each)]
-    sources = [Path(each).expanduser() for each in arguments if each not in overrides]
-    values = loader.read_overrides(overrides, settings)
+    sources, values = loader.split_arguments(arguments, settings)
     outputs = [Path(each).expanduser() for each in ([output] if isinstance(output, str | Path) else output)]
     for path in outputs:
         tables.check_output(path)
@@ -63,6 +64,7 @@ def compare(
         raise UserError("name a study, or the folders of some runs.")
 
     failures: dict[str, str] = {}
+    by_stage: list[System] = []
     if len(sources) == 1 and not sources[0].is_dir():
         study = Study.load(sources[0], values | ({"output": str(folder)} if folder else {}))
         own = [study.folder / "comparison.csv", study.folder / "comparison.md"]
@@ -75,12 +77,15 @@ def compare(
         if values:
             raise UserError(f"{min(values)}: finished runs take only baseline=NAME.")
         systems = of_runs(sources)
-        if baseline is not None and str(baseline) not in (names := [each.name for each in systems]):
+        by_stage = systems[0].by_stage() if len(systems) == 1 else []
+        if baseline is not None and str(baseline) not in (names := [each.name for each in by_stage or systems]):
             raise unknown("baseline", str(baseline), names)
-    table = tabulate(systems, None if baseline is None else str(baseline))
+    baseline = None if baseline is None else str(baseline)
+    table, stages = tabulate(systems, baseline), tabulate(by_stage, baseline) if by_stage else None
+    comparison = Comparison(table, stages, systems, failures, outputs)
     for path in outputs:
-        tables.write(path, table, systems, failures)
-    return Comparison(table, systems, failures, outputs)
+        tables.write(path, comparison.shown, systems, failures)
+    return comparison
 
 
 def _run_study(study: Study) -> tuple[list[System], dict[str, str]]:

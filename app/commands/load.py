@@ -17,7 +17,7 @@ from rankstack.core.tables import as_text
 from rankstack.pipeline.cascade import ResidentCascade
 from rankstack.recipes import external_sets, loader
 
-Rows: TypeAlias = pd.DataFrame | Mapping[str, Any] | Iterable[Mapping[str, Any]]
+Rows: TypeAlias = pd.DataFrame | str | Mapping[str, Any] | Iterable[str | Mapping[str, Any]]
 
 SHOWN = ("query_id", "rank", "item_id", "score", "probability", "position")
 
@@ -40,7 +40,7 @@ class Ranker:
 
     def add(self, items: Rows) -> None:
         """Add `items` to the catalogue, or replace those with the same id. Only these are then encoded."""
-        table = _table(items, "item")
+        table = self._table(items, "item")
         if "id" not in table:
             raise UserError("each new item needs an id.")
         data = self._build(pd.DataFrame(0, [0], ["id", *self._numbers["query"]]), table)
@@ -54,14 +54,15 @@ class Ranker:
         """Each query's best items, with their fields and scores.
 
         Args:
-            queries: A DataFrame or dicts with the task's fields. Without an `id`, rows are numbered from 0.
+            queries: A DataFrame or dicts with the task's fields, or strings where one field is enough. Without an
+                `id`, rows are numbered from 0.
             items: The same, to rank in place of the catalogue.
             top: How many items to list for a query; None for all.
         """
         if top is not None and top < 1:
             raise UserError(f"top must be at least 1, or None for all, not {top}.")
-        asked = _table(queries, "query")
-        data = self._in_catalogue(asked) if items is None else self._build(asked, _table(items, "item"))
+        asked = self._table(queries, "query")
+        data = self._in_catalogue(asked) if items is None else self._build(asked, self._table(items, "item"))
         self._graph.check_fields(data)
         ranked = pd.concat(self._rank_shard(shard, top) for shard in data.shards() if len(shard.queries))
         return ranked.sort_index(kind="stable", ignore_index=True)
@@ -77,6 +78,19 @@ class Ranker:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _table(self, rows: Rows, side: Side) -> pd.DataFrame:
+        field = self._task.text_fields.get(side)
+        if isinstance(rows, str) or (isinstance(rows, Mapping) and not any(map(is_list_like, rows.values()))):
+            rows = [rows]
+        if not isinstance(rows, pd.DataFrame | Mapping):
+            rows = [{field: row} if isinstance(row, str) else row for row in rows]
+        is_a_table = not isinstance(rows, list) or all(map(is_list_like, rows))
+        table = pd.DataFrame(rows if is_a_table else None)
+        if table.empty or not all(isinstance(name, str) for name in table):
+            forms = f"{'as strings, ' if field else ''}as a DataFrame or as dicts from field names to text"
+            raise UserError(f"expected at least one {side}, {forms}.")
+        return table.reset_index(drop=True)
 
     def _build(self, queries: pd.DataFrame, items: pd.DataFrame) -> RankingSet:
         if self._catalogue is None and "pool" not in queries and "pool" not in items:  # then they form one
@@ -120,11 +134,3 @@ class Ranker:
 def load(run: StrPath, *overrides: str, **settings: Any) -> Ranker:
     """Load the folder of a `run` or a bundle, under `overrides` and `settings` as for `predict`."""
     return Ranker(SavedRun(run), loader.read_overrides(overrides, settings))
-
-
-def _table(rows: Rows, side: str) -> pd.DataFrame:
-    one_row = isinstance(rows, Mapping) and not any(map(is_list_like, rows.values()))
-    table = pd.DataFrame([rows] if one_row or isinstance(rows, str) else rows)
-    if table.empty or not all(isinstance(name, str) for name in table):
-        raise UserError(f"expected at least one {side}, as a DataFrame or as dicts from field names to text.")
-    return table.reset_index(drop=True)

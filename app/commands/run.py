@@ -1,5 +1,6 @@
 """`run`: train a recipe, validate each stage, and save all that prediction needs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -7,23 +8,26 @@ from typing import Any
 from rankstack.artifacts.protected_files import inputs_of
 from rankstack.artifacts.run_writer import record
 from rankstack.artifacts.saved_run import check_output
+from rankstack.core.errors import UserError
 from rankstack.core.files import check_writable
 from rankstack.core.progress import say
 from rankstack.core.units import human_duration
 from rankstack.pipeline.cache import Cache
 from rankstack.pipeline.datasets import TrainingData
 from rankstack.pipeline.fit import Fitting
+from rankstack.pipeline.frames import save_tables
+from rankstack.pipeline.indexes import build_indexes
 from rankstack.pipeline.peak_memory import first_gpu_bytes, resident_bytes
 from rankstack.pipeline.validate import Validation, validate
 from rankstack.recipes import loader
 from rankstack.recipes.graph import Graph
 from rankstack.recipes.model_versions import pin_models
 from rankstack.recipes.schema import Recipe
-from rankstack.reports import terminal
+from rankstack.reports.display import Block, Displayed
 
 
-@dataclass(frozen=True)
-class Run:
+@dataclass(frozen=True, repr=False)
+class Run(Displayed):
     folder: Path
     submission: Path | None  # None where the data has no test set
     metrics: dict[str, Any]  # as in metrics.json
@@ -32,11 +36,12 @@ class Run:
         return str(self.folder)
 
     @property
-    def metric(self) -> float:
-        """The validation metric of the submitted stage."""
-        return float(self.metrics["stages"][self.metrics["submitted"]]["metric"])
+    def metric(self) -> float | None:
+        """The validation metric of the submitted stage; None where the data has no labels."""
+        metric: float | None = self.metrics["stages"][self.metrics["submitted"]].get("metric")
+        return metric
 
-    def __str__(self) -> str:
+    def blocks(self) -> list[Block]:
         rows = [
             {
                 "stage": name,
@@ -48,28 +53,43 @@ class Run:
             }
             for name, stage in self.metrics["stages"].items()
         ]
-        folds = self.metrics["folds"]
+        if folds := self.metrics["folds"]:
+            where = f"fold{'s' if len(folds) > 1 else ''} {', '.join(map(str, folds))}"
+            validated = f"Validated on {self.metrics['queries']:,} queries in {where}."
+        else:
+            validated = "With no labels, nothing was trained or validated."
         written = self.submission or f"{self.folder}, with no submission, since the data has no test queries."
-        return (
-            f"{terminal.table(rows)}\n\nValidated on {self.metrics['queries']:,} queries in "
-            f"fold{'s' if len(folds) > 1 else ''} {', '.join(map(str, folds))}. "
-            f"'{self.metrics['submitted']}' predicts. Wrote {written}"
-        )
+        notes = [f"{validated} '{self.metrics['submitted']}' predicts. Wrote {written}"]
+        if repeated := self.metrics.get("test_queries_trained_on"):
+            notes.append(
+                f"{repeated:,} of the {self.metrics['test_queries']:,} test queries are labelled training queries too, "
+                "which flatters the test score of any stage that learns."
+            )
+        return [rows, "\n".join(notes)]
 
 
-def run(recipe: str | Path, *overrides: str, **settings: Any) -> Run:
+def run(recipe: loader.Source, *overrides: str, **settings: Any) -> Run:
     """Train a recipe, validate each stage, and write a submission.
 
     Args:
-        recipe: A bundled name, such as `eedi/cpu`, or a YAML file.
+        recipe: A bundled name, such as `eedi/cpu`, a YAML file, or a dict of what such a file would hold.
         overrides: `key=value` strings, as on the command line.
-        settings: The same as Python values, such as `data=folder` or `split={"folds": 3}`.
+        settings: The same as Python values, such as `data=folder` or `split={"folds": 3}`. `data` may also be the
+            task's tables by name, as in `data={"queries": DataFrame, "items": DataFrame}`.
     """
+    tables = None
+    if isinstance(recipe, Mapping) and isinstance(recipe.get("data"), Mapping):
+        recipe, tables = {**recipe, "data": None}, recipe["data"]
+    if isinstance(settings.get("data"), Mapping):
+        settings, tables = settings | {"data": None}, settings["data"]
     loaded = Recipe.load(recipe, overrides, settings)
-    return run_recipe(loaded, loaded.output or loader.default_output(recipe), loader.locate(recipe))
+    if tables is not None and loaded.data is None:
+        loaded = loaded.model_copy(update={"data": save_tables(tables, Cache(loaded.cache))})
+    source = None if isinstance(recipe, Mapping) else loader.locate(recipe)
+    return run_recipe(loaded, loaded.output or loader.default_output(recipe), source)
 
 
-def run_recipe(recipe: Recipe, folder: Path, source: Path) -> Run:
+def run_recipe(recipe: Recipe, folder: Path, source: Path | None) -> Run:
     """`source` is the file that the recipe came from."""
     graph = Graph(recipe)
     check_output(folder, recipe.plugin.submission_name)
@@ -79,19 +99,27 @@ def run_recipe(recipe: Recipe, folder: Path, source: Path) -> Run:
     recipe.runtime.check_machine()
     data = TrainingData(graph)
     test = data.read_test()
-    graph, problems = pin_models(graph)
+    if not (test or data.has_labels):
+        raise UserError(f"{recipe.data_path} has neither labels to validate on nor test queries to rank.")
+    graph, problems = pin_models(data.graph)
     if problems:
         raise problems[0]
-    inputs = [source.absolute(), *inputs_of(graph.recipe.values(), recipe.plugin.submission_name)]
+    inputs = [
+        *([source.absolute()] if source else []),
+        *inputs_of(graph.recipe.values(), recipe.plugin.submission_name),
+    ]
 
     gauge = first_gpu_bytes if recipe.runtime.device_type == "cuda" else resident_bytes
     fitting, validations = Fitting(graph, data, Cache(recipe.cache, gauge)), {}
     with fitting.cache.in_use(), fitting.launcher, fitting.scoring:
         for name in graph.rankers:
-            validations[name] = validate(fitting, name)
-            say(f"{name}: validation {recipe.plugin.metric} {validations[name].metric:.4f}")
-            if test and name in graph.predictors:
-                fitting.scoring.outputs(name, test)
+            if data.has_labels:
+                validations[name] = validate(fitting, name)
+                say(f"{name}: validation {recipe.plugin.metric} {validations[name].metric:.4f}")
+            if name in graph.predictors:
+                build_indexes(fitting, name, test)  # now, while its model is loaded
+                if test:
+                    fitting.scoring.outputs(name, test)
         metrics = record(fitting, test, validations, _choose(graph, validations), folder, inputs)
     return Run(folder, folder / recipe.plugin.submission_name if test else None, metrics)
 
@@ -100,6 +128,8 @@ def _choose(graph: Graph, validations: dict[str, Validation]) -> str:
     """The stage to submit: the best of those that a paired test over groups favours to the stages that they read."""
     if named := graph.recipe.until or graph.recipe.submit:
         return named
+    if not validations:
+        return graph.predictors[-1]
     choices = [name for name in graph.predictors if name in validations]
     priors = {name for name in choices if graph.rankers[name].overrules_validation}
     choices = [name for name in choices if priors.intersection(graph.cascade(name))] or choices

@@ -93,11 +93,8 @@ class Cascade(ABC):
 
     def own_outputs(self, name: str, part: Part, for_training: bool) -> Outputs:
         """The mean of the stage's models, before it is combined with any input."""
-        stage = self.graph.applied[name].view(for_training)
-        by_model = [
-            self.keep(name, part, for_training, number, partial(self._work, stage, fitted, part, for_training))
-            for number, fitted in enumerate(self.models(name, part))
-        ]
+        numbers = range(len(self.models(name, part)))
+        by_model = [self.model_outputs(name, part, for_training, number) for number in numbers]
 
         def average(_: Container[int]) -> Iterator[tuple[int, Output]]:
             for number, data in enumerate(part.shards):
@@ -107,6 +104,10 @@ class Cascade(ABC):
                 )
 
         return by_model[0] if len(by_model) == 1 else self.keep(name, part, for_training, None, average)
+
+    def model_outputs(self, name: str, part: Part, for_training: bool, number: int) -> Outputs:
+        """Of one of the models that score the part."""
+        return self.keep(name, part, for_training, number, partial(self._work, name, part, for_training, number))
 
     def scores(self, name: str, part: Part) -> Iterator[tuple[RankingSet, Scores]]:
         outputs = self.outputs(name, part)
@@ -139,11 +140,12 @@ class Cascade(ABC):
                 bar.update(size)
 
     def _work(
-        self, stage: AppliedStage[Any], fitted: Fitted, part: Part, for_training: bool, done: Container[int]
+        self, name: str, part: Part, for_training: bool, number: int, done: Container[int]
     ) -> Iterator[tuple[int, Output]]:
-        read = self.inputs(stage.name, part, for_training)
+        stage, fitted = self.graph.applied[name].view(for_training), self.models(name, part)[number]
+        read = self.inputs(name, part, for_training)
         fitted.folder()
-        with error_context(f"stages.{stage.name}"):
+        with error_context(f"stages.{name}"):
             yield from self.apply(stage, fitted, part, read, done)
 
 

@@ -11,6 +11,7 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 
+from rankstack.core.arrays import Array
 from rankstack.core.data import SIDES, RankingSet, Side, table_digest
 from rankstack.core.errors import UserError
 from rankstack.core.files import digest
@@ -22,7 +23,7 @@ from rankstack.recipes import external_sets
 from rankstack.recipes.graph import Graph
 from rankstack.recipes.schema import error_context
 from rankstack.stages.base import ROWS, TRAIN
-from rankstack.trainers.folds import assign_folds, first_groups
+from rankstack.trainers.folds import assign_folds, first_groups, read_folds
 
 TEST = "test"
 KEYS_A_SET, MOST_SETS = 2**25, 63  # sets that train together need int32 keys that don't clash
@@ -62,10 +63,14 @@ def read_test(task: Task[Any], path: Path, item_text: dict[str, pd.Series]) -> P
 
 
 class TrainingData:
+    """Where the data has no labels, every fold is empty, and `graph` has the stages as they then run."""
+
     def __init__(self, graph: Graph) -> None:
+        everything = graph.recipe.plugin.read_train(graph.recipe.data_path)
+        self.has_labels = len(everything.labels) > 0
+        self.graph = graph = graph if self.has_labels else graph.without_labels()
         self.recipe = recipe = graph.recipe
         self.extra = recipe.extra or Path()
-        everything = recipe.plugin.read_train(recipe.data_path)
         self.item_text = {}
         for field, config in recipe.item_text.items():
             with error_context(f"item_text.{field}"):
@@ -80,9 +85,10 @@ class TrainingData:
         self.trial_share = min((recipe.limit or np.inf) / max(train.queries["group"].nunique(), 1), 1)
         if recipe.limit:
             train = train.select(first_groups(train.queries["group"], recipe.limit))
-        folds = pd.Series(assign_folds(train.queries["group"], recipe.split.folds), train.queries.index)
+        folds = pd.Series(self._assign_folds(everything, train), train.queries.index)
         graph.check_data(everything, folds)
         self.folds = [Part.of(f"fold {n}", train.select(folds == n), n) for n in range(recipe.split.folds)]
+        self.example = self.folds[0].data if self.has_labels else everything  # shows the fields and any catalogue
 
         used = {name for stage in graph.order for name in graph.stages[stage].training_sets}
         self._offsets = _offsets([*recipe.sets, *graph.row_makers])
@@ -101,6 +107,18 @@ class TrainingData:
         task, path = self.recipe.plugin, self.recipe.data_path
         return read_test(task, path, self.item_text) if task.has_test(path) else None
 
+    def count_trained_on(self, test: Part) -> int:
+        """How many test queries are labelled training queries too: by their text, and in a pool of their own its id."""
+        if not (fields := [name for name in self._content["query"] if name in test.data.queries]):
+            return 0
+
+        def content(data: RankingSet) -> pd.Series:
+            texts = data.queries[fields if data.shared else [*fields, "siblings_id"]]
+            plain = {name: text.str.casefold().str.replace(r"\s+", "", regex=True) for name, text in texts.items()}
+            return pd.util.hash_pandas_object(pd.DataFrame(plain), index=False)
+
+        return int(content(test.data).isin(pd.concat(content(part.data) for part in self.folds)).sum())
+
     def sampled(self, count: int) -> Self:
         """With about this many queries in each part."""
 
@@ -108,6 +126,9 @@ class TrainingData:
             return Part.of(part.name, part.data.select(part.data.sample(count)), part.fold, part.is_training)
 
         sample = copy.copy(self)
+        if not self.has_labels:  # then any queries will do, since nothing trains
+            sample.folds = [cut(Part.of(part.name, self.example, part.fold)) for part in self.folds]
+            return sample
         sample.folds, sample.sets = list(map(cut, self.folds)), {name: cut(part) for name, part in self.sets.items()}
         sample.trial_share *= len(sample.folds[0].data.queries) / len(self.folds[0].data.queries)
         return sample
@@ -124,6 +145,14 @@ class TrainingData:
         return self._generated.setdefault(
             (name, rows_key), Part(f"set {name}", rows_key, key, cache(load), is_training=True)
         )
+
+    def _assign_folds(self, everything: RankingSet, train: RankingSet) -> Array:
+        split = self.recipe.split
+        if not self.has_labels:
+            return np.empty(0, np.int32)
+        if split.file:
+            return read_folds(split.file, split.folds, everything, train)
+        return assign_folds(train.queries["group"], split.folds)
 
     def _added(self, name: str, data: RankingSet) -> RankingSet:
         """A set ready to train beside the folds, with its keys clear of theirs.
@@ -184,6 +213,8 @@ def _offsets(names: list[str]) -> dict[str, int]:
 def _folds_by_id(data: RankingSet, folds: pd.Series) -> pd.Series:
     """The fold of every query and group of siblings, labelled or not. NaN where its group has none."""
     queries = data.queries
-    fold = queries["group"].map(folds.groupby(queries["group"]).first())
+    fold = folds.reindex(queries.index)
+    for kin in ("siblings", "group"):  # a user's own folds may divide a group
+        fold = fold.fillna(queries[kin].map(folds.groupby(queries[kin]).first()))
     by_id = pd.concat([fold.set_axis(queries["id"]), fold.set_axis(queries["siblings_id"])])
     return by_id[~by_id.index.duplicated()]

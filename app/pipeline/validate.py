@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from rankstack.core.data import RankingSet
-from rankstack.core.metrics import label_ranks, pooled
+from rankstack.core.metrics import ideal_ranks, label_ranks, pooled
 from rankstack.core.scores import Scores
 from rankstack.core.significance import Gain
 from rankstack.core.task import Task
@@ -71,25 +71,36 @@ def validate(fitting: Fitting, name: str) -> Validation:
             units.append(measured.join(about).assign(fold=fold))
             ranks.append(labels.set_index("query")["rank"])
             losses.append(_losses(data, scores))
-            worst += _worst(task, data, scores, labels)
+            worst += _worst(task, data, scores, labels, measured["value"])
     depth = graph.rankers[name].view(for_training=False).config.listed(folds[0].data)
-    worst = sorted(worst, key=lambda query: query["probability"])[:WORST]
+    worst = sorted(worst, key=lambda query: (query["value"], query["probability"]))[:WORST]
     return Validation(pd.concat(units), others, worst, pd.concat(ranks), pd.concat(losses), depth)
 
 
-def _worst(task: Task[Any], data: RankingSet, scores: Scores, labels: pd.DataFrame) -> list[dict[str, Any]]:
-    """The queries whose best-placed positive got the least probability, in the task's own wording."""
-    best = labels[~labels["query"].duplicated() & (labels["rank"] > 1)]
-    best = best.assign(
-        probability=np.exp(floored_log_probability(scores, best["query"].to_numpy(), best["item"].to_numpy()))
+def _worst(
+    task: Task[Any], data: RankingSet, scores: Scores, labels: pd.DataFrame, values: pd.Series
+) -> list[dict[str, Any]]:
+    """The units with the lowest `values` of the metric, in the task's own wording.
+
+    Each shows a positive that is ranked too low: a query's first such, and of a pool's queries the least probable.
+    """
+    low = labels[labels["rank"] > ideal_ranks(labels)].drop_duplicates("query")
+    queries, items = low["query"].to_numpy(), low["item"].to_numpy()
+    by_pool = len(values) < len(data.queries) and not data.shared
+    units = data.queries["pool"] if by_pool else data.queries.index.to_series()
+    low = low.assign(
+        unit=units[queries].to_numpy(), probability=np.exp(floored_log_probability(scores, queries, items))
     )
+    low["value"] = low["unit"].map(values.groupby(units).mean())
+    low = low.dropna(subset="value").sort_values(["value", "probability"]).drop_duplicates("unit")
     query_wording, item_wording = Template(task.wording["query"], "query"), Template(task.wording["item"], "item")
     found = []
-    for label in best.nsmallest(WORST, "probability").itertuples():
+    for label in low.head(WORST).itertuples():
         items = [label.item, *scores.pairs["item"].to_numpy()[scores.rows_of(label.query)][:PICKS]]
         drafts = query_wording.drafts(data, [label.query]) + item_wording.drafts(data, items=items)
         query, answer, *picks = (plain_text(draft)[:SHOWN_CHARACTERS] for draft in drafts)
-        about = {"id": data.column("query", "id", [label.query])[0], "probability": float(label.probability)}
+        name = data.column("query", "id", [label.query])[0]
+        about = {"id": name, "value": float(label.value), "probability": float(label.probability)}
         rank = int(label.rank) if np.isfinite(label.rank) else None
         found.append(about | {"query": query, "answer": answer, "rank": rank, "picks": picks})
     return found

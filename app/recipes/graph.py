@@ -105,6 +105,18 @@ class Graph:
             yield model
         self.recipe.runtime.free_memory()
 
+    def without_labels(self) -> "Graph":
+        """These stages as they run on data that has no labels, if they can."""
+        stages = {name: stage.without_labels() for name, stage in self.stages.items()}
+        graph = Graph(self.recipe.model_copy(update={"stages": stages}))
+        for name in graph.order:
+            if graph.stages[name].training_sets or (name in graph.applied and graph.applied[name].weighs):
+                raise UserError(
+                    f"stages.{name} learns from labels, and the data has none. Add some, or use only stages that learn "
+                    "nothing: lexical, import, a pretrained model with train=null, and a blend with fixed weights."
+                )
+        return graph
+
     def check_data(self, data: RankingSet, folds: pd.Series) -> None:
         self.check_templates(data)
         for name in self.order:
@@ -125,14 +137,17 @@ class Graph:
         """Refuse rows to be scored that lack a field which a template reads."""
         wanted = {
             (slot.side or readable[0], slot.field)
-            for name in self.predictors
-            for template, readable in self.applied[name].templates()
+            for template, readable in self._scoring_templates
             for slot in template.slots
             if slot.field not in self.stages and not any(slot.field in data.table(each) for each in readable[1:])
         }
         for side in sides or SIDES:
             if lacking := sorted(field for own, field in wanted if own == side and field not in data.table(side)):
                 raise UserError(f"each {side} needs {', '.join(lacking)}. Give an empty text where there is none.")
+
+    @cached_property
+    def _scoring_templates(self) -> Templates:
+        return [each for name in self.predictors for each in self.applied[name].templates()]
 
     def _fields_in(self, templates: Templates) -> list[str]:
         read = dict.fromkeys(slot.field for template, _ in templates for slot in template.slots)

@@ -13,7 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rankstack.core.errors import UserError, unknown
-from rankstack.core.files import read_text
+from rankstack.core.files import StrPath, read_text
 from rankstack.recipes.plugins import with_files
 
 BUNDLED = Path(str(files("rankstack.configs")))
@@ -22,6 +22,8 @@ PATH_KEYS = ("data", "output", "cache", "extra")
 MAX_CONFIG_BYTES = 2**20
 
 Values = dict[str, Any]
+Source = str | Path | Mapping[str, Any]
+"""A bundled name, a YAML file, or what such a file would hold."""
 
 
 def bundled_names(subfolder: str = "") -> list[str]:
@@ -42,8 +44,9 @@ def locate(name: str | Path, beside: Path = Path(), subfolder: str = "") -> Path
     raise unknown(kind, str(name), (each.removeprefix(PROFILES) for each in names))
 
 
-def default_output(source: str | Path) -> Path:
+def default_output(source: Source) -> Path:
     """The folder for what a recipe or a study makes."""
+    source = "recipe" if isinstance(source, Mapping) else source
     return Path("runs", Path(source).stem if Path(source).is_file() else str(source).replace("/", "-")).absolute()
 
 
@@ -60,16 +63,19 @@ def read_yaml(path: Path) -> Values:
     return {str(key): value for key, value in values.items()}
 
 
-def read_recipe(
-    name: str | Path, beside: Path = Path(), subfolder: str = "", children: tuple[Path, ...] = ()
-) -> Values:
+def read_recipe(source: Source, beside: Path = Path(), subfolder: str = "", children: tuple[Path, ...] = ()) -> Values:
     """A recipe, or a study, merged onto those that it `extends`."""
-    path = locate(name, beside, subfolder).resolve()
-    if path in children:
-        raise UserError(f"recipes extend each other in a cycle: {' → '.join(each.name for each in (*children, path))}.")
-    values = with_files(spelt_out(read_yaml(path)), lambda file: path.parent / file.expanduser())
+    if isinstance(source, Mapping):
+        given, folder = _plain(source), beside.resolve()
+    else:
+        path = locate(source, beside, subfolder).resolve()
+        if path in children:
+            cycle = " → ".join(each.name for each in (*children, path))
+            raise UserError(f"recipes extend each other in a cycle: {cycle}.")
+        given, folder, children = read_yaml(path), path.parent, (*children, path)
+    values = with_files(spelt_out(given), lambda file: folder / file.expanduser())
     parent = values.pop("extends", None)
-    return merged(read_recipe(str(parent), path.parent, subfolder, (*children, path)), values) if parent else values
+    return merged(read_recipe(str(parent), folder, subfolder, children), values) if parent else values
 
 
 def read_overrides(overrides: Sequence[str], settings: Mapping[str, Any]) -> Values:
@@ -87,6 +93,13 @@ def read_overrides(overrides: Sequence[str], settings: Mapping[str, Any]) -> Val
                 raise UserError(f"{key}: {text!r} is not valid YAML. Quote it, as in '{key}=\"…\"'.") from None
         layers.append(_nested(key, escaped(text) if is_path else parsed))  # a folder may be called 007
     return merged(*layers, *(_nested(key, escaped(value)) for key, value in settings.items()))
+
+
+def split_arguments(arguments: Sequence[StrPath], settings: Mapping[str, Any]) -> tuple[list[Path], Values]:
+    """The paths among a command's arguments, and the values of the others, which have a `=`."""
+    overrides = [each for each in arguments if isinstance(each, str) and "=" in each and not os.path.lexists(each)]
+    paths = [Path(each).expanduser() for each in arguments if each not in overrides]
+    return paths, read_overrides(overrides, settings)
 
 
 def combine(recipe: Values, overrides: Values) -> Values:
@@ -128,6 +141,15 @@ def escaped(value: Any) -> Any:
     if isinstance(value, str | os.PathLike):
         return re.sub(r"(\\*)\$\{", r"\1\1\\${", os.fspath(value))
     return value
+
+
+def _plain(value: Any) -> Any:
+    """Python values as YAML would have given them. Their text may still be interpolated, but a path never is."""
+    if isinstance(value, Mapping):
+        return {str(key): _plain(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return escaped(value) if isinstance(value, os.PathLike) else value
 
 
 def _nested(key: str, value: Any) -> Values:

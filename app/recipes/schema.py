@@ -69,7 +69,9 @@ class Recipe(Settings):
     """By name. `null` removes an inherited stage."""
 
     @classmethod
-    def load(cls, source: str | Path, overrides: Sequence[str] = (), settings: Mapping[str, Any] | None = None) -> Self:
+    def load(
+        cls, source: loader.Source, overrides: Sequence[str] = (), settings: Mapping[str, Any] | None = None
+    ) -> Self:
         recipe = cls._parsed(loader.read_recipe(source), loader.read_overrides(overrides, settings or {}))
         recipe._mention_short_lists()
         return recipe
@@ -91,7 +93,7 @@ class Recipe(Settings):
         values = loader.combine(base, overrides)
         if unknown_names := values.keys() - cls.model_fields.keys():
             raise unknown("setting", min(map(str, unknown_names)), [*cls.model_fields, "extends"])
-        task = _task(values.get("task"))
+        task = build_task(values.get("task"))
         values["task"] = {"name": values["task"]["name"], **task.config.model_dump(mode="json")}
         for section in ("sets", "item_text", "stages"):
             if isinstance(values.get(section), dict):
@@ -107,7 +109,7 @@ class Recipe(Settings):
 
     @cached_property
     def plugin(self) -> Task[Any]:
-        return _task(self.task)
+        return build_task(self.task)
 
     @property
     def data_path(self) -> Path:
@@ -146,7 +148,7 @@ def error_context(subject: str) -> Iterator[None]:
         raise UserError(f"{subject}: {out_of_memory()}") from None
 
 
-def _task(values: object) -> Task[Any]:
+def build_task(values: object) -> Task[Any]:
     if not isinstance(values, dict) or "name" not in values:
         raise UserError(f"task is required. Choose from: {', '.join(sorted(registry.names('tasks')))}.")
     plugin = registry.task_class(str(values["name"]))

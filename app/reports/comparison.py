@@ -1,8 +1,7 @@
 """A system is one way to do one task, with a run for each seed. This sets systems against each other."""
 
-import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 from pathlib import Path
@@ -13,6 +12,7 @@ import pandas as pd
 
 from rankstack.artifacts.saved_run import SavedRun
 from rankstack.core.errors import UserError
+from rankstack.core.files import short_names
 from rankstack.core.metrics import pooled
 from rankstack.core.significance import FEWEST_GROUPS, effective_groups
 from rankstack.reports.statistics import interval
@@ -25,6 +25,14 @@ class System:
     task: str
     name: str
     runs: list[SavedRun]
+    stage: str | None = None  # to measure in place of the submitted one
+
+    def stage_of(self, run: SavedRun) -> str:
+        return self.stage or str(run.manifest["submitted"])
+
+    def by_stage(self) -> list["System"]:
+        validated = [name for name, figures in self.metrics["stages"].items() if "metric" in figures]
+        return [replace(self, name=name, stage=name) for name in validated]
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
@@ -34,7 +42,7 @@ class System:
     @cached_property
     def seeds(self) -> list[pd.DataFrame]:
         """Each run's validation units, by id."""
-        files = [run.verify(f"validation/{run.manifest['submitted']}.parquet") for run in self.runs]
+        files = [run.verify(f"validation/{self.stage_of(run)}.parquet") for run in self.runs]
         return [pd.read_parquet(file).set_index("id").sort_index() for file in files]
 
     @cached_property
@@ -48,17 +56,11 @@ class System:
 
 def of_runs(folders: Sequence[Path]) -> list[System]:
     """Each is named by as much of its path as tells it from the others."""
-    runs, paths = list(map(SavedRun, folders)), [folder.resolve() for folder in folders]
-    if len(set(paths)) < len(paths):
-        raise UserError("a run is named twice.")
+    runs = list(map(SavedRun, folders))
     for run in runs:
         if run.is_bundle:
             raise UserError(f"{run.folder} is a bundle, which holds no validation scores. Name its run.")
-    top = os.path.commonpath([path.parent for path in paths])
-    return [
-        System(run.metrics()["task"], path.relative_to(top).as_posix(), [run])
-        for run, path in zip(runs, paths, strict=True)
-    ]
+    return [System(run.metrics()["task"], name, [run]) for run, name in zip(runs, short_names(folders), strict=True)]
 
 
 def costs(metrics: dict[str, Any], stage: str) -> dict[str, float]:
@@ -77,10 +79,11 @@ def tabulate(systems: Sequence[System], baseline: str | None) -> pd.DataFrame:
     tasks: dict[str, list[System]] = {}
     for system in systems:
         tasks.setdefault(system.task, []).append(system)
+    for rivals in tasks.values():
+        check_comparable(rivals)
     comparisons = sum(len(rivals) - 1 for rivals in tasks.values() if rivals[0].effective_groups >= FEWEST_GROUPS)
     rows = []
     for rivals in tasks.values():
-        check_comparable(rivals)
         named = [each for each in rivals if baseline in (each.name, each.name.split(" / ")[0])]
         base = min(named, key=lambda each: each.name != baseline, default=rivals[0])
         rows += [_row(system, base, comparisons) for system in rivals]
@@ -95,11 +98,11 @@ def _row(system: System, base: System, comparisons: int) -> dict[str, Any]:
         difference = float(np.average(differences, weights=units["weight"]))
         if not too_few:
             bounds = interval(differences, units["weight"].to_numpy(float), units["group"].to_numpy(), comparisons)
-    each_run = pd.DataFrame(costs(run.metrics(), run.manifest["submitted"]) for run in system.runs)
+    each_run = pd.DataFrame(costs(run.metrics(), system.stage_of(run)) for run in system.runs)
     return {
         "task": system.task,
         "system": system.name,
-        "stage": system.metrics["submitted"],
+        "stage": system.stage_of(system.runs[0]),
         "metric": system.metrics["metric"],
         "value": pooled(units),
         "baseline": base.name,
@@ -117,6 +120,9 @@ def _row(system: System, base: System, comparisons: int) -> dict[str, Any]:
 def check_comparable(rivals: Sequence[System]) -> None:
     """A task's own settings, such as how it tidies text, may differ, and then its text is bound to."""
     runs = [(system.name, run.metrics()) for system in rivals for run in system.runs]
+    for name, metrics in runs:
+        if not metrics["folds"]:
+            raise UserError(f"'{name}' had no labels to validate on. To measure it on the test's, use `evaluate`.")
     for (first, ours), (second, theirs) in combinations(runs, 2):
         if ours["metric"] != theirs["metric"]:
             raise UserError(f"'{first}' is measured by {ours['metric']} and '{second}' by {theirs['metric']}.")

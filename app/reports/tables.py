@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -26,15 +25,14 @@ OPENINGS = {
 def readable(table: pd.DataFrame) -> list[dict[str, str]]:
     rows = []
     for row in table.itertuples():
-        star = "* " if row.low > 0 or row.high < 0 else ""
         rows.append(
             {
                 "task": row.task,
                 "system": row.system,
                 "metric": row.metric,
                 "value": f"{row.value:.4f}" + (f" ± {row.seed_deviation:.4f}" if row.seeds > 1 else ""),
-                "difference": "baseline" if pd.isna(row.difference) else f"{star}{row.difference:+.4f}",
-                "interval": _interval(row),
+                "difference": difference(row.difference, row.low, row.high),
+                "interval": row.note if pd.notna(row.note) else bounds(row.low, row.high),
                 "training": human_duration(row.training_seconds),
                 "queries/s": f"{row.queries_per_second:,.{0 if row.queries_per_second >= 100 else 1}f}",
                 "parameters": f"{row.parameters / 1e6:,.1f} M" if row.parameters else "",
@@ -44,12 +42,23 @@ def readable(table: pd.DataFrame) -> list[dict[str, str]]:
     return rows
 
 
+def difference(value: float, low: float, high: float) -> str:
+    return "baseline" if pd.isna(value) else f"{'* ' if low > 0 or high < 0 else ''}{value:+.4f}"
+
+
+def bounds(low: float, high: float) -> str:
+    return "" if pd.isna(low) else f"{low:+.4f} to {high:+.4f}"
+
+
+def confidence(table: pd.DataFrame) -> str | None:
+    if not (count := table["low"].notna().sum()):
+        return None
+    holding = f"The {count} intervals hold together" if count > 1 else "The interval holds"
+    return f"{holding} with {CONFIDENCE:.0%} confidence, by a paired bootstrap over groups; * leaves out zero."
+
+
 def notes(table: pd.DataFrame) -> list[str]:
-    found = []
-    if count := table["low"].notna().sum():
-        holding = f"The {count} intervals hold together" if count > 1 else "The interval holds"
-        method = "by a paired bootstrap over fold groups"
-        found.append(f"{holding} with {CONFIDENCE:.0%} confidence, {method}; * leaves out zero.")
+    found = list(filter(None, [confidence(table)]))
     for row in table[table["note"].notna()].drop_duplicates("task").itertuples():
         found.append(
             f"{row.task} has too few groups for an interval: by weight, those validated count as "
@@ -60,9 +69,9 @@ def notes(table: pd.DataFrame) -> list[str]:
     return found
 
 
-def check_output(path: Path) -> None:
-    if (opening := OPENINGS.get(path.suffix.lower())) is None:
-        raise UserError(f"{path}: name a file that ends in {', '.join(OPENINGS)}.")
+def check_output(path: Path, openings: Mapping[str, bytes] = OPENINGS) -> None:
+    if (opening := openings.get(path.suffix.lower())) is None:
+        raise UserError(f"{path}: name a file that ends in {', '.join(openings)}.")
     if path.exists():
         with path.open("rb") as file:
             if file.read(len(opening)) != opening:
@@ -73,8 +82,7 @@ def check_output(path: Path) -> None:
 def write(path: Path, table: pd.DataFrame, systems: Sequence[System], failures: Mapping[str, str]) -> None:
     match path.suffix.lower():
         case ".csv":
-            with replacing(path) as temporary:
-                write_csv(table, temporary)
+            save_csv(table, path)
             return
         case ".md":
             rows = readable(table)
@@ -88,10 +96,9 @@ def write(path: Path, table: pd.DataFrame, systems: Sequence[System], failures: 
         temporary.write_text(text, encoding="utf-8")
 
 
-def _interval(row: Any) -> str:
-    if pd.notna(row.note):
-        return str(row.note)
-    return "" if pd.isna(row.low) else f"{row.low:+.4f} to {row.high:+.4f}"
+def save_csv(table: pd.DataFrame, path: Path) -> None:
+    with replacing(path) as temporary:
+        write_csv(table, temporary)
 
 
 def _not_markup(cell: str) -> str:

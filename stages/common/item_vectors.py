@@ -7,21 +7,28 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from rankstack.core.data import RankingSet
+from rankstack.core.files import digest, replacing
+from rankstack.core.settings import Affects, Settings
 
 FILE = "item_vectors.safetensors"
 
 
 class ItemVectors:
-    def __init__(self, embed: Callable[[RankingSet], Tensor], device: torch.device, folder: Path | None) -> None:
-        self.embed = embed
+    def __init__(
+        self, embed: Callable[[RankingSet], Tensor], device: torch.device, folder: Path | None, config: Settings
+    ) -> None:
+        """Saved vectors serve only under the `config` that made them, since a model's folder may start another."""
+        self.embed, self.made_by = embed, {"settings": digest(config.affecting(Affects.OUTPUT))}
         self.names, self.vectors = torch.empty(0, dtype=torch.long), torch.empty(0)
         if folder and (folder / FILE).is_file():
-            saved = load_file(folder / FILE)
-            self.names, self.vectors = saved["names"], saved["vectors"].to(device)
+            with safe_open(folder / FILE, "pt") as saved:
+                if saved.metadata() in (self.made_by, None):  # older bundles don't say
+                    self.names, self.vectors = saved.get_tensor("names"), saved.get_tensor("vectors").to(device)
 
     def __call__(self, data: RankingSet) -> Tensor:
         if data.ordered or not data.shared:  # an item's text may hold its neighbours', or it never comes again
@@ -41,5 +48,5 @@ class ItemVectors:
 
     def save(self, folder: Path) -> None:
         if len(self.names):
-            folder.mkdir(parents=True, exist_ok=True)
-            save_file({"names": self.names, "vectors": self.vectors.cpu()}, folder / FILE)
+            with replacing(folder / FILE) as temporary:
+                save_file({"names": self.names, "vectors": self.vectors.cpu().contiguous()}, temporary, self.made_by)

@@ -58,3 +58,12 @@ def test_the_prior_makes_unseen_items_the_stated_share_of_first_picks(run, tmp_p
     figures = result.metrics["stages"]["prior"]
     assert figures["reweighted"] == pytest.approx(0.75 * figures["unseen"] + 0.25 * figures["seen"])
     assert result.metrics["submitted"] == "prior"
+
+
+def test_min_max_scales_only_what_a_reranker_rescored():
+    earlier = scores_from({0: {5: 0.4, 4: 0.2, 3: 0.1, 2: 0.05, 1: 0.025}, 1: {1: 1.0}})
+    reranked = merge(earlier, pd.DataFrame({"query": 0, "item": [5, 4, 3], "score": [-30.0, -10, -25]}))
+    mixed = mix([earlier, reranked], np.array([1, 3]), "min_max").pairs
+    assert mixed["item"].tolist() == [4, 3, 5, 2, 1, 1]
+    assert mixed["score"].tolist() == pytest.approx([3.75 / 4, 1.25 / 4, 1 / 4, 0.25 / 4, 0, 0], abs=1e-6)
+    assert mix([reranked], np.ones(1), "min_max").pairs["item"].tolist() == reranked.pairs["item"].tolist()

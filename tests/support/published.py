@@ -12,7 +12,7 @@ from tests.support.planted import CUES, WRITERS
 from tests.support.server import competent, serving
 
 RECIPES = loader.bundled_names()
-PUBLISHED = [name for name in RECIPES if not name.endswith(("/demo", "/cpu", "/quick"))]
+PUBLISHED = [name for name in RECIPES if not name.endswith(("/demo", "/cpu", "/quick", "/zero-shot"))]
 ARCHITECTURES = {"mpnet": "mpnet", "deberta": "deberta-v2", "minilm": "bert", "": "qwen2"}
 
 

@@ -1,4 +1,5 @@
 import base64
+import json
 import re
 
 import numpy as np
@@ -69,6 +70,25 @@ def test_runs_of_two_tasks_make_one_table(run, cascade, tmp_path):
     assert not re.search(r"<script|https?:", page)
     flipped = rankstack.compare(runs[0].folder, runs[1].folder, baseline="full").table
     assert flipped["difference"][0] == pytest.approx(-table["difference"][1])
+
+
+def test_one_run_gives_a_row_for_each_stage(run):
+    result = run({"blind": BLIND["words"], **WORDS}, "split.holdout=false")
+    comparison = rankstack.compare(result, baseline="words", output="t.csv")
+    values = [stage["metric"] for stage in result.metrics["stages"].values()]
+    for table in (comparison.stages, pd.read_csv("t.csv")):
+        assert list(table["stage"]) == ["blind", "words"]
+        assert list(table["value"]) == pytest.approx(values)
+        assert table["low"][0] < values[0] - values[1] < table["high"][0] < 0
+    assert "blind" in str(comparison)
+
+
+@pytest.mark.parametrize("task", ["eedi", "ai4code", "retrieval"])
+def test_the_worst_queries_are_the_worst_by_the_metric(run, task):
+    folder = run(WORDS, "split.holdout=false", task=task).folder / "validation"
+    worst = json.loads((folder / "words.worst.json").read_text())
+    lowest = pd.read_parquet(folder / "words.parquet")["value"].nsmallest(12)
+    assert [query["value"] for query in worst] == pytest.approx(list(lowest))
 
 
 def test_too_few_groups_are_said_in_place_of_an_interval(run, tmp_path):
