@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain, islice
@@ -20,6 +21,7 @@ from rankstack.core.quoting import QUOTED_CELL, is_quoted
 MAX_CELL_CHARACTERS = 10_000_000
 DELIMITERS = ",;\t"
 MAX_TITLE_ROWS = 30
+WHOLE_NUMBER = re.compile(r"^(\d+)(?:\.0+|,00?)\Z", re.ASCII)
 JSON_LINES = (".jsonl", ".ndjson")
 
 
@@ -54,7 +56,11 @@ class Table:
         merge two `unique` ids. `among` maps the spellings of known ids to those ids, and is looked at first.
         """
         written = self.written(column)
-        ids = as_ids(self._cells(column)) if self.typed else _whole_numbers(written.str.strip())
+        ids = (
+            as_ids(self._cells(column))
+            if self.typed
+            else written.str.strip().str.replace(WHOLE_NUMBER, r"\1", regex=True)
+        )
         ids = ids.mask(written.str.strip() == "", "")
         if among is not None:
             pairs = zip(written.tolist(), ids.tolist(), strict=True)
@@ -69,7 +75,7 @@ class Table:
 
     def written(self, column: str) -> pd.Series:
         """A column as text, with no change to any character."""
-        return _strings(self._cells(column))
+        return pd.Series(_texts(self._cells(column).tolist()), self.rows.index, str)
 
     def spellings(self, column: str) -> dict[str, str]:
         """The ways in which another table may write this column's unique ids, for `among`."""
@@ -128,7 +134,7 @@ def has_column(path: Path, *names: str) -> bool:
         cells = list(_read_typed(path).columns)
     else:
         lines = read_opening(path).split("\n")[:MAX_TITLE_ROWS]
-        delimiter, titles = _find_header(lines, names)
+        delimiter, titles = _find_header(path, lines, names)
         cells = _cells(lines[titles], delimiter)
     return not set(map(_plain, names)).isdisjoint(map(_plain, cells))
 
@@ -155,15 +161,17 @@ def table_of(found: pd.DataFrame, path: Path, columns: Sequence[str], optional: 
 
 
 def as_text(cells: pd.Series) -> pd.Series:
-    return _strings(cells).str.normalize("NFC")
+    return pd.Series([unicodedata.normalize("NFC", text) for text in _texts(cells.tolist())], cells.index, str)
 
 
 def as_ids(cells: pd.Series | pd.Index) -> pd.Series:
     """Strings exactly as they are, and the number 12.0 as `12`."""
-    cells = cells.to_series() if isinstance(cells, pd.Index) else cells
-    ids = _strings(cells)
-    is_number = np.array([isinstance(cell, _Decimal) or not isinstance(cell, str) for cell in cells.tolist()], bool)
-    return ids.mask(is_number, _whole_numbers(ids)) if is_number.any() else ids
+    values = cells.tolist()
+    ids = [
+        text if isinstance(value, str) and not isinstance(value, _Decimal) else WHOLE_NUMBER.sub(r"\1", text)
+        for value, text in zip(values, _texts(values), strict=True)
+    ]
+    return pd.Series(ids, cells if isinstance(cells, pd.Index) else cells.index, str)
 
 
 def as_storable(table: pd.DataFrame, title: str) -> pd.DataFrame:
@@ -175,13 +183,15 @@ def as_storable(table: pd.DataFrame, title: str) -> pd.DataFrame:
     return table.assign(**{name: as_ids(table[name]) for name in mixed})
 
 
-def _strings(cells: pd.Series) -> pd.Series:
-    values = cells.to_numpy(object)
-    return pd.Series(np.where(pd.isna(values), "", values), cells.index, str)
+def _texts(values: list[object]) -> list[str]:
+    """In plain Python, since each of pandas' string operations takes long enough to show when one query is ranked."""
+    return [value if isinstance(value, str) else _text(value) for value in values]
 
 
-def _whole_numbers(ids: pd.Series) -> pd.Series:
-    return ids.str.replace(r"^(\d+)(?:\.0+|,00?)$", r"\1", regex=True)
+def _text(value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode()
+    return "" if pd.isna(value) is True else str(value)
 
 
 def _plain(name: object) -> str:
@@ -228,7 +238,7 @@ def _read_csv(path: Path, columns: Sequence[str], given_header: Sequence[str]) -
         text, first_line = "\t".join(given_header) + "\n" + text, 0
     csv.field_size_limit(MAX_CELL_CHARACTERS)
     lines = io.StringIO(text)
-    delimiter, titles = _find_header(list(islice(lines, MAX_TITLE_ROWS)), columns)
+    delimiter, titles = _find_header(path, list(islice(lines, MAX_TITLE_ROWS)), columns)
     lines.seek(0)
     quoted = delimiter != "\t" or _tsv_is_quoted(path, text, titles, first_line)
     quoting: Final = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
@@ -265,7 +275,7 @@ def _tsv_is_quoted(path: Path, text: str, titles: int, first_line: int) -> bool:
     return quoted is not False
 
 
-def _find_header(lines: list[str], columns: Sequence[str]) -> tuple[str, int]:
+def _find_header(path: Path, lines: list[str], columns: Sequence[str]) -> tuple[str, int]:
     """The delimiter and the line number under which most of the wanted columns appear."""
     wanted = set(map(_plain, columns))
 
@@ -273,7 +283,8 @@ def _find_header(lines: list[str], columns: Sequence[str]) -> tuple[str, int]:
         delimiter, line = choice
         return len(wanted.intersection(map(_plain, _cells(lines[line], delimiter))))
 
-    choices = [(delimiter, line) for line in range(len(lines)) for delimiter in DELIMITERS]
+    delimiters = DELIMITERS[::-1] if inner_name(path).suffix == ".tsv" else DELIMITERS  # the first wins a tie
+    choices = [(delimiter, line) for line in range(len(lines)) for delimiter in delimiters]
     return max(choices, key=matches, default=(",", 0))
 
 

@@ -22,6 +22,9 @@ class Task(ABC, Generic[SettingsT]):
     metric: str
     """The metric's name. Higher is better."""
 
+    units: ClassVar[str] = "queries"
+    """What the metric has a value for, in the plural."""
+
     wording: ClassVar[dict[str, str]]
     """Defaults for the stages' `query` and `item` templates, and for an LLM's `instruction`."""
 
@@ -85,7 +88,8 @@ class Task(ABC, Generic[SettingsT]):
             name: column if name in BOOKKEEPING or is_numeric_dtype(column) else self.clean(as_text(column))
             for name, column in queries.items()
         }
-        asked = pd.DataFrame(cleaned | {"id": as_ids(queries.get("id", queries.index)), "row": queries.index})
+        own = {"id": as_ids(queries.get("id", queries.index)), "row": queries.index}
+        asked = pd.DataFrame(cleaned | own, queries.index, copy=False)
         return RankingSet.build(asked, items.assign(id=as_ids(items.get("id", items.index))))
 
     def check_output(self, source: Path, name: str) -> None:

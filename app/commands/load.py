@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Self, TypeAlias
 
+import numpy as np
 import pandas as pd
 from pandas.api.types import is_list_like, is_numeric_dtype
 
@@ -64,8 +65,10 @@ class Ranker:
         asked = self._table(queries, "query")
         data = self._in_catalogue(asked) if items is None else self._build(asked, self._table(items, "item"))
         self._graph.check_fields(data)
-        ranked = pd.concat(self._rank_shard(shard, top) for shard in data.shards() if len(shard.queries))
-        return ranked.sort_index(kind="stable", ignore_index=True)
+        ranked = [self._rank_shard(shard, top) for shard in data.shards() if len(shard.queries)]
+        if len(ranked) == 1:
+            return ranked[0].reset_index(drop=True)
+        return pd.concat(ranked).sort_index(kind="stable", ignore_index=True)
 
     def close(self) -> None:
         """Free the models' memory."""
@@ -114,21 +117,26 @@ class Ranker:
             self._keyed = items, items[["id", *self._numbers["item"]]][:1]
         items, stand_in = self._keyed
         data = self._task.from_tables(queries, stand_in)
-        return replace(data, queries=self._as_in_training(data, "query"), items=items)
+        dtypes = data.queries.dtypes.to_dict()
+        if self._numbers["query"] or any(is_numeric_dtype(dtypes[name]) for name in data.fields("query")):
+            return replace(data, queries=self._as_in_training(data, "query"), items=items)
+        return replace(data, items=items)
 
     def _rank_shard(self, data: RankingSet, top: int | None) -> pd.DataFrame:
-        """Indexed by the row in which each query came."""
+        """Indexed by the row in which each query came, and in that order."""
         if not self._cascade:
             raise UserError("this ranker has been closed.")
         scores = self._cascade.rank(data)
         if data.ordered:
             scores = scores.with_outputs(positions(data, scores).to_frame("position"))
-        scores = scores.top(top)
-        everything, items = id_columns(data, scores), data.rows("item", scores.pairs["item"])
-        shown = {name: everything[name] for name in SHOWN if name in everything}
+        asked = data.column("query", "row", scores.pairs["query"])
+        listed = np.flatnonzero(scores.ranks <= (top or np.inf))
+        listed = listed[np.argsort(asked[listed], kind="stable")]
+        everything, items = id_columns(data, scores), data.rows("item", scores.pairs["item"])[listed]
+        shown = {name: everything[name][listed] for name in SHOWN if name in everything}
         texts = [name for name in data.fields("item") if name not in (*shown, *self._numbers["item"])]
         fields = {name: data.items[name].array.take(items) for name in texts}
-        return pd.DataFrame(shown | fields, index=data.column("query", "row", scores.pairs["query"]))
+        return pd.DataFrame(shown | fields, index=asked[listed], copy=False)
 
 
 def load(run: StrPath, *overrides: str, **settings: Any) -> Ranker:

@@ -44,12 +44,13 @@ class CharacterTfidf:
     def __init__(
         self, items: list[str], ngrams: tuple[int, int], first_mentions: bool = False, split: Splitter = unicode_words
     ) -> None:
-        self.ngrams, self.first_mentions, self.split = ngrams, first_mentions, split
+        self.ngrams, self.split = ngrams, split
         self.items = self._counts(items)
+        self.pool_index = lru_cache(1)(lambda start, stop: _TfidfIndex(self.items[start:stop], first_mentions))
 
     def against(self, queries: list[str]) -> Similarity:
         counts = self._counts(queries)
-        return lambda rows, pool: _cosines(counts[rows], self.items[pool], self.first_mentions)
+        return lambda rows, pool: self.pool_index(pool.start, pool.stop).cosines(counts[rows])
 
     def _counts(self, texts: list[str]) -> Any:
         """Each distinct word is cut into n-grams once, which is many times faster than cutting each text."""
@@ -82,21 +83,27 @@ def _hashed_ngrams(words: Array, shortest: int, longest: int) -> tuple[Array, Ar
     return owners, hashes
 
 
-def _cosines(queries: Any, items: Any, first_mentions: bool) -> Array:
-    """Sublinear TF-IDF cosines, as scikit-learn defines them, with document frequencies from the items."""
-    from scipy.sparse import csr_array
+class _TfidfIndex:
+    """Sublinear TF-IDF, as scikit-learn defines it, with document frequencies from the items."""
 
-    columns, terms = pd.factorize(np.r_[queries.indices, items.indices])
-    frequency = np.bincount(columns[queries.nnz :], minlength=len(terms))
-    idf = (np.log((1 + items.shape[0]) / (1 + frequency)) + 1).astype(np.float32)
+    def __init__(self, items: Any, first_mentions: bool) -> None:
+        columns, terms = pd.factorize(items.indices)
+        self.terms = pd.Index(terms)
+        frequency = np.bincount(columns, minlength=len(terms) + 1)  # the last is for terms that only queries have
+        self.idf = (np.log((1 + items.shape[0]) / (1 + frequency)) + 1).astype(np.float32)
+        item_rows = self._unit_rows(items, columns)
+        if first_mentions:
+            item_rows.data[pd.Index(item_rows.indices).duplicated()] = 0
+        self.postings = item_rows.T.tocsr()
 
-    def unit_rows(counts: Any, own_columns: Array) -> Any:
-        weights = (1 + np.log(counts.data)) * idf[own_columns]
+    def cosines(self, queries: Any) -> Array:
+        columns = self.terms.get_indexer(queries.indices) % len(self.idf)
+        return np.asarray((self._unit_rows(queries, columns) @ self.postings).toarray())
+
+    def _unit_rows(self, counts: Any, columns: Array) -> Any:
+        from scipy.sparse import csr_array
+
+        weights = (1 + np.log(counts.data)) * self.idf[columns]
         rows = np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr))
         weights /= np.sqrt(np.bincount(rows, weights**2))[rows]
-        return csr_array((weights, own_columns, counts.indptr), shape=(counts.shape[0], len(terms)))
-
-    query_rows, item_rows = unit_rows(queries, columns[: queries.nnz]), unit_rows(items, columns[queries.nnz :])
-    if first_mentions:
-        item_rows.data[pd.Index(item_rows.indices).duplicated()] = 0
-    return np.asarray((query_rows @ item_rows.T).toarray())
+        return csr_array((weights, columns, counts.indptr), shape=(counts.shape[0], len(self.idf)))
