@@ -40,11 +40,13 @@ class Evaluation(Displayed):
     table: pd.DataFrame  # a row for each submission, and for each stage of each run
     per_query: pd.DataFrame  # a row for each of those and each labelled query, or other unit of the metric
     metrics: list[str]  # columns of both. Rows are compared by the first
+    units: str  # what those are, such as queries
     submitted: list[str]  # the rows that the runs submitted
     written: list[Path]
 
     def blocks(self) -> list[Block]:
-        notes = evaluation.notes(self.table, self.metrics[0], self.per_query["id"].nunique())
+        notes = [f"Measured on {self.per_query['id'].nunique():,} labelled {self.units}."]
+        notes += evaluation.notes(self.table, self.metrics[0])
         notes += [f"Submitted: {', '.join(self.submitted)}."] if self.submitted else []
         notes += [f"Wrote {', '.join(map(str, self.written))}"] if self.written else []
         return [evaluation.readable(self.table, self.metrics), "\n".join(notes)]
@@ -79,8 +81,19 @@ def evaluate(
         if path:
             tables.check_output(path, opening)
 
+    runs = {path: SavedRun(path, trusted=config.trust_remote_code) for path in sources if path.is_dir()}
+    wanted, systems, submitted = [metrics] if isinstance(metrics, str) else metrics, {}, []
     with _as_file(labels) as file:
-        systems, submitted = _measure(sources, file, [metrics] if isinstance(metrics, str) else metrics, config)
+        task = _task_of(list(runs.values()), file, config.task)
+        for source, name in zip(sources, short_names(sources), strict=True):
+            if run := runs.get(source):
+                prefix = f"{name}:" if len(sources) > 1 else ""
+                for stage, rows in stage_submissions(run, run.task(config.task), config.data):
+                    systems[prefix + stage] = _measure(task, source, rows, file, wanted)
+                submitted.append(prefix + run.manifest["submitted"])
+            else:
+                systems[name] = _measure(task, source, task.read_submission(source), file, wanted)
+
     baseline = config.baseline or next(iter(systems))
     if baseline not in systems:
         raise unknown("baseline", baseline, systems)
@@ -90,38 +103,25 @@ def evaluate(
     for path, rows in zip(paths, (table, units), strict=True):
         if path:
             tables.save_csv(rows, path)
-    return Evaluation(table, units, names, submitted, [path for path in paths if path])
+    return Evaluation(table, units, names, task.units, submitted, [path for path in paths if path])
 
 
-def _measure(
-    sources: list[Path], labels: Path, metrics: Sequence[str], config: EvaluateConfig
-) -> tuple[dict[str, pd.DataFrame], list[str]]:
-    """Each system's units by its name, and the names of the stages that were submitted."""
-    runs = {path: SavedRun(path, trusted=config.trust_remote_code) for path in sources if path.is_dir()}
-    tasks = {path: run.task(config.task) for path, run in runs.items()}
-    if len({type(task) for task in tasks.values()}) > 1:
-        raise UserError("the runs are of different tasks, and one file of labels serves one.")
-    judge = next(iter(tasks.values()), None) or _task_of(labels, config.task)
-
-    systems, submitted = {}, []
-    for path, name in zip(sources, short_names(sources), strict=True):
-        if run := runs.get(path):
-            prefix = f"{name}:" if len(sources) > 1 else ""
-            submissions = ((prefix + stage, rows) for stage, rows in stage_submissions(run, tasks[path], config.data))
-            submitted.append(prefix + run.manifest["submitted"])
-        else:
-            submissions = ((name, judge.read_submission(file)) for file in [path])
-        for system, rows in submissions:
-            with error_context(str(path)):
-                systems[system] = units = evaluation.completed(judge.evaluate(rows, labels, metrics))
-                if units.empty:
-                    raise UserError(f"{labels} holds no labels.")
-                if units["missing"].all():
-                    raise UserError(f"it ranks none of the queries that {labels} labels. Are these the test's labels?")
-    return systems, submitted
+def _measure(task: Task[Any], source: Path, rows: pd.DataFrame, labels: Path, metrics: Sequence[str]) -> pd.DataFrame:
+    with error_context(str(source)):
+        units = evaluation.completed(task.evaluate(rows, labels, metrics))
+        if units.empty:
+            raise UserError(f"{labels} holds no labels.")
+        if units["missing"].all():
+            raise UserError(f"it ranks none of the queries that {labels} labels. Are these the test's labels?")
+    return units
 
 
-def _task_of(labels: Path, settings: dict[str, Any]) -> Task[Any]:
+def _task_of(runs: list[SavedRun], labels: Path, settings: dict[str, Any]) -> Task[Any]:
+    """That of the runs, or else the one that is named, or else the one whose labels these are."""
+    if tasks := [run.task(settings) for run in runs]:
+        if len(set(map(type, tasks))) > 1:
+            raise UserError("the runs are of different tasks, and one file of labels serves one.")
+        return tasks[0]
     if "name" in settings:
         return build_task(settings)
     names = sorted(registry.names("tasks"))

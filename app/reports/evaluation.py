@@ -64,10 +64,10 @@ def readable(table: pd.DataFrame, metrics: list[str]) -> list[dict[str, Any]]:
     return rows
 
 
-def notes(table: pd.DataFrame, metric: str, count: int) -> list[str]:
-    found = [f"Measured on {count:,} labelled ids."]
+def notes(table: pd.DataFrame, metric: str) -> list[str]:
+    found = []
     if len(table) > 1:
-        found[0] += f" Differences, wins and losses are in {metric}."
+        found.append(f"Differences, wins and losses are in {metric}.")
         too_few = f"An interval takes {FEWEST_GROUPS} effective groups, and the labels have fewer."
         found.append(tables.confidence(table) or too_few)
     for missing, names in table[table["missing"] > 0].groupby("missing")["system"]:

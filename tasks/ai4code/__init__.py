@@ -34,6 +34,7 @@ class AI4Code(Task[AI4CodeConfig]):
 
     Config = AI4CodeConfig
     metric = "Kendall tau"
+    units = "notebooks"
     sample = Path(__file__).parent / "sample"
     competition = "AI4Code"
     hidden_queries = 320_000  # of 20,000 notebooks

@@ -10,7 +10,7 @@ import pandas as pd
 from rankstack.core.compressed import inner_name, read_opening, read_unpacked
 from rankstack.core.errors import UserError
 from rankstack.core.files import files_under
-from rankstack.core.tables import Table, has_column, is_typed, read_table, table_of
+from rankstack.core.tables import Table, is_typed, read_table, table_of
 
 TOPIC, DOCUMENT = "top", "doc"
 FLAGS = re.IGNORECASE | re.DOTALL
@@ -40,9 +40,9 @@ def sgml_tag(path: Path) -> str | None:
 
 def _missing_header(path: Path) -> Sequence[str]:
     """A first line with numbered ids like the next ones' is data, and not a header under other names."""
-    if is_typed(path) or inner_name(path).suffix == ".csv" or has_column(path, "id", "text"):
+    if is_typed(path) or inner_name(path).suffix == ".csv":
         return ()
-    rows = [line.split("\t") for line in read_opening(path).split("\n") if line.strip()]
+    rows = [line.rstrip().split("\t") for line in read_opening(path).split("\n") if line.strip()]
     forms = [re.sub(r"\d+", "0", cells[0].strip(' "')) for cells in rows]
     if not rows or "0" not in forms[0] or forms[0] not in (forms[1:] or forms):
         return ()

@@ -33,7 +33,7 @@ EELS
 """
 TREC = {"doc-text.trec": DOCUMENTS, "query-text.trec": TOPICS, "qrels": "51 0 FT-1 2\n51 0 gone 1\n2 0 007 1\n"}
 MS_MARCO = {
-    "collection.tsv": '0\t"Owl" is a bird, they say\n1\t12" eels\n',
+    "collection.tsv": '0\t"Owl" is a bird, text, id\n1\t12" eels\n',
     "queries.train.tsv": "10\towl\n11\telk\n",
     "queries.dev.small.tsv": "20\teel\n",
     "qrels.train.tsv": "10\t0\t0\t1\n",
@@ -103,7 +103,7 @@ def test_ms_marcos_files_are_read_by_split(suffix):
         task("retrieval", test_split="dev.small"),
     )
     train = plugin.read_train(path)
-    assert rows(train.items, "text") == [("0", '"Owl" is a bird, they say'), ("1", '12" eels')]
+    assert rows(train.items, "text") == [("0", '"Owl" is a bird, text, id'), ("1", '12" eels')]
     assert rows(train.labelled().queries, "text") == [("10", "owl")]
     assert rows(plugin.read_test(path).queries, "text") == [("20", "eel")]
     with pytest.raises(UserError, match=r"Set task\.test_split to one of: dev\.small, train"):
@@ -123,7 +123,7 @@ def test_files_under_other_names_are_named_in_settings():
     ("text", "message"),
     [
         ("pid\tpassage\n0\towl\n", "no column is called id"),
-        ("col1\tcol2\n0\towl\n", "no column is called id"),
+        ("col1\tcol2\n0\towl, elk\n", "no column is called id"),
         ("0\towl\n1\telk\textra\n", "row 2: 3 cells"),
         ("0\towl\n0\telk\n", "row 2: id '0' appears twice"),
     ],
