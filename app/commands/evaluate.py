@@ -74,7 +74,7 @@ def evaluate(
     config = parse(EvaluateConfig, values)
     if not sources:
         raise UserError("name the folder of a run, or a submission's file.")
-    paths = [path and Path(path).expanduser() for path in (output, per_query)]
+    paths = [Path(path).expanduser() if path else None for path in (output, per_query)]
     if output and per_query and Path(output).resolve() == Path(per_query).resolve():
         raise UserError(f"{output} can't hold both tables. Name two files.")
     for path, opening in zip(paths, (TABLE_OPENING, PER_QUERY_OPENING), strict=True):

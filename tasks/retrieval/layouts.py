@@ -64,7 +64,7 @@ class Folder:
     def labels(self) -> pd.DataFrame | None:
         """Those to train and validate on, if there are any."""
         if (path := self._labels_file) is None:
-            self._mention_unread_qrels()
+            self._explain_no_labels()
             return None
         queries, items = self._queries.spellings("id"), self._items.spellings("id")
         table = read_judgments(path)
@@ -121,16 +121,15 @@ class Folder:
 
     @cached_property
     def _labels_file(self) -> Path | None:
+        """None if they are absent, even where settings name them, since predicting doesn't need them."""
         if (name := self.layout.train_split) is None:
             return None
-        if named := self._named("labels_file"):
-            return named
+        if self.layout.labels_file:
+            return path if (path := self.path / self.layout.labels_file.expanduser()).exists() else None
         table, split = find_table(self.path, "labels"), self._split(name)
         if table and split:
             raise UserError(f"{self.path} has both a labels table and {split.relative_to(self.path)}. Keep one.")
         if not (table or split):
-            if name != "train":
-                raise self._no_split("train_split", name)
             refuse_lookalikes(self.path, LABELS, "the labels", SAVE_AS.format("labels"), but=self._held_out)
         return table or split
 
@@ -160,9 +159,15 @@ class Folder:
         table = read_judgments(labels, ["query_id"])
         return table, table.ids("query_id", among=self._queries.spellings("id"))
 
-    def _mention_unread_qrels(self) -> None:
+    def _explain_no_labels(self) -> None:
+        """Refuse settings that name absent ones, and mention any files that were passed over."""
+        if (name := self.layout.train_split) is None:
+            return
+        self._named("labels_file")
+        if name != "train":
+            raise self._no_split("train_split", name)
         files = [file for path in self._held_out for file in (entries(path) if path.is_dir() else [path])]
-        if files and self.layout.train_split:
+        if files:
             names = ", ".join(file.relative_to(self.path).as_posix() for file in files)
             say(f"left for `rankstack evaluate`: {names}. To train on such a file, name it as task.labels_file")
 

@@ -131,3 +131,19 @@ def test_files_under_other_names_are_named_in_settings():
 def test_an_unknown_header_is_not_taken_for_a_row(text, message):
     with pytest.raises(UserError, match=message):
         task("retrieval").read_train(folder(MS_MARCO | {"collection.tsv": text}))
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"), [({"train_split": "dev"}, "has no dev split"), ({"labels_file": "old"}, "doesn't exist")]
+)
+def test_labels_that_a_setting_names_are_needed_only_to_train(setting, message):
+    path = folder({"queries.tsv": "1\towl\n", "collection.tsv": "1\towl\n"})
+    assert rows(task("retrieval", **setting).read_test(path).queries) == [("1",)]
+    with pytest.raises(UserError, match=message):
+        task("retrieval", **setting).read_train(path)
+
+
+def test_a_labels_table_with_no_rows_is_no_labels():
+    path = folder({"queries.tsv": "1\towl\n", "collection.tsv": "1\towl\n", "labels.csv": "query_id,item_id\n"})
+    assert task("retrieval").read_train(path).labels.empty
+    assert task("retrieval").has_test(path)

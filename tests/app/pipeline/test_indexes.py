@@ -48,3 +48,10 @@ def test_a_stage_that_starts_from_a_saved_model_ignores_its_vectors(run, recall)
     stages = {"recall": recall | {"train": None, "init_from": str(model), "query": "{text}", "item": "kuku {text}"}}
     best = rankstack.load(run(stages, task="retrieval")).rank("kuku baba").iloc[0]
     assert (best["text"], best["score"]) == ("baba", pytest.approx(1, abs=1e-5))
+
+
+@pytest.mark.slow
+def test_replicas_save_them_too(run, recall, encoded):
+    result = run({"recall": recall | {"train": None}}, "runtime.processes=2", task="retrieval")
+    assert len(rankstack.load(result).rank("koko")) == 10
+    assert encoded == []
