@@ -245,6 +245,10 @@ class BaseStage(ABC, Generic[ConfigT]):
         """The shard without the scores that training won't read."""
         return shard
 
+    def without_labels(self) -> ConfigT:
+        """Its settings for data that has no labels. A stage that only calibrates itself on them can do without."""
+        return self.config
+
     def check(self, data: RankingSet, folds: pd.Series) -> None:
         """Refuse training `data`, whose labelled queries have these `folds`, that the stage can't work on."""
 

@@ -9,9 +9,10 @@ import pandas as pd
 from rankstack.core.arrays import Array, Segments, pair_keys
 from rankstack.core.scores import SMALLEST_PROBABILITY, Scores
 
-Method = Literal["probability", "geometric", "overlap", "reciprocal_rank"]
+Method = Literal["probability", "geometric", "overlap", "reciprocal_rank", "min_max"]
 
 RANK_OFFSET = 60  # as in Cormack, Clarke and Büttcher's reciprocal rank fusion
+TIE_BREAK = 1e-9
 
 
 class Union:
@@ -27,6 +28,9 @@ class Union:
 
     def gather(self, columns: Sequence[Array], missing: float) -> Array:
         return np.stack([np.r_[column, missing][rows] for column, rows in zip(columns, self.rows.T, strict=True)], 1)
+
+    def reciprocal_ranks(self) -> Array:
+        return np.asarray(1 / (RANK_OFFSET + self.gather([each.ranks for each in self.rankings], np.inf)))
 
     def column(self, name: str, missing: float) -> Array:
         return self.gather(
@@ -47,11 +51,16 @@ def mix(rankings: Sequence[Scores], weights: Array, method: Method) -> Scores:
             rescored = union.column("rescored", 0)
             votes = np.where(rescored.any(1, keepdims=True), rescored, union.listed) * weights
             strength = (probabilities * votes).sum(1) / votes.sum(1)
+        elif method == "min_max":
+            # Ranks break the ties, as among the items that a reranker only passed along.
+            scaled = union.gather([_min_max_scaled(each) for each in rankings], 0)
+            strength = (scaled + TIE_BREAK * union.reciprocal_ranks()) @ weights
         else:
-            strength = (1 / (RANK_OFFSET + union.gather([each.ranks for each in rankings], np.inf))) @ weights
+            strength = union.reciprocal_ranks() @ weights
         strength = strength + np.finfo(float).tiny
         probability = strength * union.segments.spread(union.segments.sum(probability) / union.segments.sum(strength))
-    mixed = Scores.ranked(union.query, union.item, np.log(probability.clip(1e-300)), probability)
+    score = strength if method == "min_max" else np.log(probability.clip(1e-300))
+    mixed = Scores.ranked(union.query, union.item, score, probability)
     return mixed.with_outputs(_mean_outputs(rankings, weights))
 
 
@@ -79,6 +88,14 @@ def floored_log_probability(scores: Scores, queries: Array, items: Array) -> Arr
     floors = -scores.segments.max(-scores.log_probabilities) - np.log(2)
     unlisted = floors[scores.segments.keys.searchsorted(queries)].clip(np.log(SMALLEST_PROBABILITY))
     return np.where(rows >= 0, scores.log_probabilities[rows], unlisted)
+
+
+def _min_max_scaled(scores: Scores) -> Array:
+    """From 0 to 1 for each query. Pairs that were only passed along have scores on another scale, and get 0."""
+    segments = scores.segments
+    own = np.where(scores.pairs["rescored"], scores.pairs["score"].to_numpy(float), np.nan)
+    above_lowest = own + segments.spread(segments.max(-own))
+    return np.asarray(np.nan_to_num(above_lowest / segments.spread(segments.max(above_lowest)).clip(1e-30)))
 
 
 def _mean_outputs(rankings: Sequence[Scores], weights: Array) -> pd.DataFrame:

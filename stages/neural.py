@@ -245,6 +245,9 @@ class RerankerStage(NeuralStage[RerankerConfig], RerankStage[RerankerConfig]):
         is_the_heads_own = "combine" in self.head.Config.model_fields  # a plugin may mean something else by it
         return [self.config.input, self.name] if self.config.combine and not is_the_heads_own else []
 
+    def without_labels(self) -> RerankerConfig:
+        return self.config.model_copy(update={"combine": False}) if self.weighs else self.config
+
     @property
     def learns_from_scores(self) -> list[str]:
         return [*([self.config.input] if self.config.reads_prior else []), *self.config.stages_read()]

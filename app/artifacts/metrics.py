@@ -57,6 +57,11 @@ def run_metrics(
             "text": fitting.data.text_key,
         },
         "submitted": submitted,
+        "not_validated": {
+            name: graph.stages[name].config.final
+            for name in graph.cascade(submitted)
+            if graph.stages[name].backbone and fitting.folds.final_is_new(name)
+        },
         "stages": stages,
     }
 

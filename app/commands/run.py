@@ -60,6 +60,11 @@ class Run(Displayed):
             validated = "With no labels, nothing was trained or validated."
         written = self.submission or f"{self.folder}, with no submission, since the data has no test queries."
         notes = [f"{validated} '{self.metrics['submitted']}' predicts. Wrote {written}"]
+        if finals := [f"{name} (final={final})" for name, final in self.metrics.get("not_validated", {}).items()]:
+            notes.append(
+                f"The metrics are of the folds' models. Those that predict have seen all rows, and so were not "
+                f"validated: {', '.join(finals)}."
+            )
         if repeated := self.metrics.get("test_queries_trained_on"):
             notes.append(
                 f"{repeated:,} of the {self.metrics['test_queries']:,} test queries are labelled training queries too, "

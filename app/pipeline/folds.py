@@ -51,6 +51,12 @@ class Folds:
         """The models that the final one is made of. Those that only give a later head its inputs are not among them."""
         return [(fold,) for fold in self._asked_for(name)] if self.trains_per_fold(name) else [()]
 
+    def final_is_new(self, name: str) -> bool:
+        """Whether the model that predicts is none of those that were validated, since it has seen all the rows."""
+        final = self.graph.stages[name].config.final
+        is_new = len(self.final(name)) > 1 if final == "mean_adapters" else final != "mean_scores"
+        return is_new and self.trains_per_fold(name)
+
     def out_of_fold(self, name: str) -> list[int]:
         """The folds that it has a model for, as has every stage whose output goes into its scores or its training.
 
@@ -182,10 +188,12 @@ class Folds:
         teachers = graph.fit_reads(name) if on_added_rows_only else filter(None, [stage.teacher])
         if any(each in graph.fusions for teacher in teachers for each in graph.cascade(teacher)):
             raise UserError("a GBDT trains on the validation rows, so it can't teach a stage that they validate.")
+        if stage.config.final == "continued" and self.trains_per_fold(name) and not stage.can_continue:
+            raise UserError("this stage has no training to continue. Use final=refit.")
         if (ranker := graph.rankers.get(name)) is None:
             return
         for other in filter(self.trains_per_fold, ranker.vector_inputs if ranker.saves_vectors else ()):
-            if len(self.of(other)) > 1 or graph.stages[other].config.final == "refit":
+            if len(self.of(other)) > 1 or graph.stages[other].config.final in ("continued", "refit"):
                 raise UserError(
                     f"'{other}' needs one model for all rows. Freeze it, or hold out one fold and don't refit."
                 )

@@ -38,7 +38,7 @@ class Recall(HeadModel):
 
     def __init__(self, head: Retriever[Any], config: RecallConfig, keeps_vectors: bool, folder: Path | None) -> None:
         self.head, self.config, self.keeps_vectors = head, config, keeps_vectors
-        self.known = ItemVectors(lambda data: self._embed(data, "item"), head.device, folder)
+        self.known = ItemVectors(lambda data: self._embed(data, "item"), head.device, folder, config)
         self.item_vectors = PerCatalogue(self.known)
 
     @torch.no_grad()

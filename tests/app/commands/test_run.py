@@ -76,6 +76,7 @@ def test_each_final_model_predicts_the_runs_submission(run, tiny, planted, final
     }
     result = run({"recall": recall}, split={"folds": 3})
     assert len(list((result.folder / "models" / "recall").iterdir())) == models
+    assert (f"not validated: recall (final={final})" in str(result)) == (final != "mean_scores")
     assert rankstack.predict(result.folder, data=planted["eedi"]).path.read_text() == result.submission.read_text()
 
 
