@@ -1,6 +1,7 @@
 """`predict`: write a submission for new data with a saved run."""
 
 import time
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,16 +79,19 @@ def predict(
         test = read_test(task, source, saved.item_text())
 
     budget, stage = config.time_budget, graph.predictors[-1]
+    metrics = saved.metrics() if budget else {}
     with (
         Cache.temporary() as cache,
-        DeadlineScoring(graph, cache, saved, started, budget) if budget else Scoring(graph, cache, saved) as scoring,
+        DeadlineScoring(graph, cache, saved, metrics, started, budget)
+        if budget
+        else Scoring(graph, cache, saved) as scoring,
     ):
 
         def write(name: str) -> pd.DataFrame:
             return write_submission(task, scoring.scores(name, test), source, path)
 
         if isinstance(scoring, DeadlineScoring):
-            stage, submission = _improve_until_the_deadline(scoring, test, saved.metrics(), write)
+            stage, submission = _improve_until_the_deadline(scoring, test, metrics, write)
         else:
             submission = write(stage)
         finished = [name for name in cache.seconds() if scoring.has(name, test)]
@@ -98,18 +102,25 @@ def predict(
 def _improve_until_the_deadline(
     scoring: DeadlineScoring, test: Part, metrics: dict[str, Any], write: Callable[[str], pd.DataFrame]
 ) -> tuple[str, pd.DataFrame]:
-    """The last stage replaces the file, and so does an earlier one that validated at least as well as it holds."""
+    """The last stage replaces the file, and so does an earlier one that validated at least as well as it holds.
+
+    A stage that fails costs only those that depend on it. Its error is raised once the others have run.
+    """
     graph, best, submission = scoring.graph, float("-inf"), None
-    for name in scoring.order:
+    failures: dict[str, Exception] = {}
+    for name in graph.soonest_first():
+        if name not in scoring.order:  # a failure has cost it
+            continue
         try:
             scoring.outputs(name, test)
         except OutOfTimeError:
             say(f"{name}: the time budget ran out")
             break
-        except Exception:
-            if scoring.submitted:
-                say(f"STAGE '{name}' FAILED. The submission from '{scoring.submitted}' stays in place.")
-            raise
+        except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # which may hold its model, on a GPU that the next stage needs
+            failures[name], lost = error, ", ".join(scoring.give_up(name))
+            say(f"STAGE '{name}' FAILED: {error}" + (lost and f"\nSkipping what depends on it: {lost}."))
+            continue
         metric = metrics["stages"][name].get("metric")
         idle = name in graph.rerankers and len(scoring.missed[name]) > 0 and not _rescored(scoring, name, test)
         if metric is not None and not idle and (metric >= best or name == graph.predictors[-1]):
@@ -117,6 +128,10 @@ def _improve_until_the_deadline(
             submission, scoring.submitted, best = write(name), name, metric
             scoring.writing_seconds = time.monotonic() - began
             say(f"{name}: wrote the submission, with {human_duration(max(scoring.end - began, 0))} to spare")
+    if failures:
+        if scoring.submitted:
+            say(f"{', '.join(failures)} failed. The submission from '{scoring.submitted}' stays in place.")
+        raise next(iter(failures.values()))
     assert scoring.submitted, "the first ranking has no deadline"
     return scoring.submitted, submission
 

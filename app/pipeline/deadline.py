@@ -2,9 +2,9 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ from rankstack.core.progress import progress
 from rankstack.core.scores import Scores
 from rankstack.core.shard import Shard
 from rankstack.distributed.child import OutOfTimeError
+from rankstack.pipeline.budget import claims_of, limits, readers, shares
 from rankstack.pipeline.cache import Cache
 from rankstack.pipeline.cascade import Fitted, Models
 from rankstack.pipeline.datasets import Part
@@ -36,13 +37,24 @@ class DeadlineScoring(Scoring):
 
     isolates = True
 
-    def __init__(self, graph: Graph, cache: Cache, learnt: Models, started: float, budget: float) -> None:
+    def __init__(
+        self, graph: Graph, cache: Cache, learnt: Models, metrics: Mapping[str, Any], started: float, budget: float
+    ) -> None:
         super().__init__(graph, cache, learnt)
         self.budget, self.end = budget, started + budget - _seconds(MARGIN, budget)
         self.submitted: str | None = None  # the stage whose ranking is in the file
         self.writing_seconds = 0.0
         self.missed: dict[str, Array] = defaultdict(lambda: np.empty(0, np.int32))  # query keys, by stage
-        self.order = graph.soonest_first()
+        self.order = graph.soonest_first()  # without the stages that a failure has cost
+        self.claims = claims_of(graph, metrics, {name: len(learnt.final_models(name)) for name in self.order})
+
+    def give_up(self, failed: str) -> list[str]:
+        """Drop a stage that failed and all that depend on it, which it returns, and leave their time to the others."""
+        lost = [name for name in self.order if failed in self.graph.cascade(name)]
+        rankers = [name for name in self.order if name in self.graph.rankers and name not in lost]
+        self.order = [name for name in self.order if any(name in self.graph.cascade(each) for each in rankers)]
+        self.release()
+        return [name for name in lost if name != failed]
 
     @property
     def last_moment(self) -> float | None:
@@ -54,7 +66,7 @@ class DeadlineScoring(Scoring):
     ) -> Iterator[tuple[int, Output]]:
         if self.last_moment and time.monotonic() > self.last_moment:
             raise OutOfTimeError
-        behind = self.graph.reads(stage.name) if stage.fallback else stage.inputs
+        behind = limits(self.graph, stage.name)
         missed = np.unique(np.concatenate([self.missed[name] for name in (stage.name, *behind)]))
         if stage.fallback is None:
             self.replicas.deadline = self.last_moment
@@ -62,12 +74,15 @@ class DeadlineScoring(Scoring):
             yield from super().apply(stage, fitted, part, read, done)
             return
 
-        self.replicas.deadline = stop = self._stop(stage, fitted, part)
+        stop, sharers = self._stop(stage, fitted, part)
+        self.replicas.deadline = stop
         results: Results = defaultdict(list)
-        queue = self._queue(stage, part, missed)
+        queue = self._queue(stage, part, np.union1d(missed, self._unread(stage.name)))
         if len(queue) and time.monotonic() < stop:
             with suppress(OutOfTimeError):
-                self._work_through(queue, self.load(stage, fitted), read, stop, results, stage.name)
+                model = self.load(stage, fitted)
+                spared = partial(self._spared, stage.name, sharers, stop - time.monotonic())
+                self._work_through(queue, model, read, stop, spared, results, stage.name)
 
         left = []
         for number, data in enumerate(part.shards):
@@ -84,16 +99,37 @@ class DeadlineScoring(Scoring):
         scores: Scores = self.outputs(self.submitted, part)(number)
         return scores
 
-    def _stop(self, stage: AppliedStage[Any], fitted: Fitted, part: Part) -> float:
-        """Earlier rerankers gain the most in a second, so each takes what it needs but for the light stages' time."""
-        later = [self.graph.stages[name] for name in self.order[self.order.index(stage.name) + 1 :]]
+    def _later(self, name: str) -> list[str]:
+        return self.order[self.order.index(name) + 1 :]
+
+    def _stop(self, stage: AppliedStage[Any], fitted: Fitted, part: Part) -> tuple[float, int]:
+        """When this model has to end, at the latest; and how many of the stage's models are still to run."""
+        later = [self.graph.stages[name] for name in self._later(stage.name)]
         kept = sum(_seconds(KEPT_FOR_A_LIGHT_STAGE, self.budget) for each in later if not each.backbone)
         kept += 2 * self.writing_seconds * (len(later) + 2)
         keys = [model.key for model in self.models(stage.name, part)]
         sharers = len(keys) - keys.index(fitted.key)
-        sharers += stage.name in self.graph.field_makers  # text is no use unless it is read
+        # Text is no use unless it is read, and what a retriever gains by it is unknown.
+        halves = stage.name in self.graph.field_makers and stage.name not in self.claims
         now = time.monotonic()
-        return now + (self.end - kept - now) / sharers
+        return now + (self.end - kept - now) / (sharers + halves), sharers
+
+    def _spared(self, name: str, sharers: int, available: float, needed: float) -> float:
+        """Of the seconds `available` to a model, those to leave to later stages, if its whole queue is `needed`."""
+        if name not in self.claims:
+            return 0
+        later = [each for each in self._later(name) if each in self.claims]
+        claims = {each: self.claims[each] for each in (name, *later)}
+        slowdown = needed * sharers / claims[name].seconds  # of this machine and this test, against validation
+        reached = shares(claims, available * sharers / slowdown)
+        return slowdown * sum(reached[each] * claims[each].seconds for each in later) / sharers
+
+    def _unread(self, name: str) -> Array:
+        """The queries for which no reranker will read this stage's text, since an earlier stage has missed them."""
+        if not (name in self.graph.field_makers and name in self.claims):
+            return np.empty(0, np.int32)
+        needs = [self.claims[reader].needs for reader in readers(self.graph, name) if reader in self.order]
+        return reduce(np.intersect1d, (np.concatenate([self.missed[each] for each in own]) for own in needs))
 
     def _queue(self, stage: AppliedStage[Any], part: Part, missed: Array) -> pd.DataFrame:
         """The groups of siblings to score, with their shard and size, by how much a better answer could gain."""
@@ -115,11 +151,12 @@ class DeadlineScoring(Scoring):
         model: Callable[[Shard], Output],
         read: Callable[[int], Shard],
         stop: float,
+        spared: Callable[[float], float],
         results: Results,
         title: str,
     ) -> None:
         with progress(title, int(queue["size"].sum()), "queries") as bar:
-            for chosen in rounds(queue, stop, LONGEST_ROUND * self.budget):
+            for chosen in rounds(queue, stop, LONGEST_ROUND * self.budget, spared):
                 for number, groups in chosen.groupby("shard"):
                     if time.monotonic() >= stop:
                         return
@@ -132,15 +169,23 @@ class DeadlineScoring(Scoring):
 
 
 def rounds(
-    queue: pd.DataFrame, stop: float, longest: float, clock: Callable[[], float] = time.monotonic
+    queue: pd.DataFrame,
+    stop: float,
+    longest: float,
+    spared: Callable[[float], float] = lambda _: 0,
+    clock: Callable[[], float] = time.monotonic,
 ) -> Iterator[pd.DataFrame]:
-    """Consecutive parts of the queue, each sized by the speed of the one before; or the whole, if time is ample."""
+    """Consecutive parts of the queue, each sized by the speed of the one before; or the whole, if time is ample.
+
+    From the seconds that the whole queue would take, `spared` gives how many to end before `stop`.
+    """
     totals = np.r_[0, queue["size"].cumsum()]
     start, end = 0, min(FIRST_ROUND, len(queue))
     while start < end:
         began = clock()
         yield queue.iloc[start:end]
-        speed, left = (totals[end] - totals[start]) / max(clock() - began, 1e-6), stop - clock()
+        speed = (totals[end] - totals[start]) / max(clock() - began, 1e-6)
+        left = stop - spared(totals[-1] / speed) - clock()
         # Other batches would round differently, and the submission shouldn't depend on a budget that isn't binding.
         if start <= FIRST_ROUND and AMPLE * totals[-1] / speed < left:
             yield queue

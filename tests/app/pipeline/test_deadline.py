@@ -1,4 +1,6 @@
 import json
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -6,6 +8,8 @@ import pytest
 
 import rankstack
 from rankstack import UserError
+from rankstack.artifacts.saved_run import SavedRun
+from rankstack.distributed.child import OutOfTimeError
 from rankstack.pipeline import deadline
 from rankstack.stages.gbdt import GbdtModel
 
@@ -73,6 +77,62 @@ def test_a_later_stages_crash_leaves_the_earlier_submission(predict, monkeypatch
         predict("time_budget=1h")
     assert "STAGE 'fusion' FAILED" in capsys.readouterr().err
     assert pd.read_csv(tmp_path / "out.csv")["MisconceptionId"].str.split().map(len).tolist() == [25] * 18
+
+
+def test_a_failed_stage_costs_only_those_that_depend_on_it(run, cascade, planted, monkeypatch, tmp_path, capsys):
+    reranker = cascade["rerank"] | {"input": "lexical"}
+    stages = {"lexical": cascade["lexical"], "broken": reranker, "after": reranker | {"input": "broken"}}
+    stages |= {"healthy": reranker, "both": {"kind": "blend", "inputs": ["after", "healthy"]}}
+    folder, real, tried = run(stages, "submit=both").folder, deadline.DeadlineScoring.load, []
+
+    def load(self, stage, fitted):
+        tried.append(stage.name)
+        if stage.name == "broken":
+            raise UserError("it won't start.")
+        return real(self, stage, fitted)
+
+    expected = rankstack.predict(folder, "submit=healthy", data=planted["eedi"], output="healthy.csv").path
+    metrics = SavedRun(folder).metrics()
+    metrics["stages"]["healthy"]["metric"] = 1
+    monkeypatch.setattr(SavedRun, "metrics", lambda _: metrics)
+    monkeypatch.setattr(deadline.DeadlineScoring, "load", load)
+    with pytest.raises(UserError, match="won't start"):
+        rankstack.predict(folder, data=planted["eedi"], time_budget="1h", output="out.csv")
+    assert tried == ["lexical", "broken", "healthy"]
+    assert "depends on it: after, both." in capsys.readouterr().err
+    assert (tmp_path / "out.csv").read_text() == expected.read_text()
+
+
+@pytest.mark.parametrize(("later_gain", "reached"), [(0.2, (0.5, 0.5)), (0.05, (0.8, 0.2)), (0, (1, 0))])
+def test_two_rerankers_share_the_time_by_their_gains(run, cascade, planted, monkeypatch, later_gain, reached):
+    first = cascade["rerank"] | {"input": "lexical"}
+    stages = {"lexical": cascade["lexical"], "first": first, "second": first | {"input": "first"}}
+    folder, clock = run(stages, "submit=second").folder, SimpleNamespace(now=1.0)
+    metrics = SavedRun(folder).metrics()
+    for name, metric in {"lexical": 0.3, "first": 0.4, "second": 0.4 + later_gain}.items():
+        metrics["stages"][name] |= {"metric": metric, "scoring_seconds": 7}
+
+    def load(self, stage, fitted):
+        """On a machine where a reranker takes a minute a query."""
+        model = stage.load(fitted.folder(), self.runtime)
+
+        def slow(shard):
+            clock.now += 60 * len(shard.data.queries)
+            if clock.now > self.replicas.deadline:  # where a child process would have been stopped
+                clock.now = self.replicas.deadline
+                raise OutOfTimeError
+            return model(shard)
+
+        return slow if stage.backbone else model
+
+    monkeypatch.setattr(SavedRun, "metrics", lambda _: metrics)
+    monkeypatch.setattr(deadline.DeadlineScoring, "load", load)
+    monkeypatch.setattr(deadline, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(deadline, "rounds", partial(deadline.rounds, clock=lambda: clock.now))
+    paced = rankstack.predict(folder, data=planted["eedi"], rehearse=60, started=1.0, time_budget=60 * 65)
+    shares = [paced.reranked[name] / paced.queries for name in ("first", "second")]
+    assert shares == pytest.approx(reached, abs=0.07)
+    assert clock.now <= 60 * 65
 
 
 def test_a_rehearsal_scores_training_rows_and_a_budget_must_be_a_time(predict):
