@@ -16,12 +16,11 @@ from rankstack.backbones.engines.base import Engine, Output, Reply, Sampling
 from rankstack.backbones.memory import place
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
+from rankstack.backbones.vllm_limits import lora_rank, model_length
 from rankstack.core.errors import UserError
 from rankstack.core.files import read_json
 
-LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # the only values that vLLM takes
 MOST_OPTIONS = 64
-DEFAULT_LENGTH = 8192  # a model's own limit can reserve more cache than a GPU has
 
 
 class VllmEngine(Engine):
@@ -36,8 +35,7 @@ class VllmEngine(Engine):
 
         super().__init__()
         self.tokenizer, config = tokenizer, checkpoint.config
-        length = config.vllm.get("max_model_len") or config.max_tokens or DEFAULT_LENGTH
-        length = min(length + 1, checkpoint.position_limit or length + 1)  # the answer takes a position too
+        length = model_length(checkpoint)
         tokenizer.limit = min(tokenizer.limit, length - 1)
         arguments: dict[str, Any] = {
             "model": checkpoint.base[0],
@@ -108,12 +106,6 @@ class VllmEngine(Engine):
         self._shut_down()
         for worker in self._workers:  # the GPU's memory goes only with them, and the next stage needs it
             worker.join(timeout=60)
-
-
-def lora_rank(rank: int) -> int:
-    if rank > LORA_RANKS[-1]:
-        raise UserError(f"vLLM serves adapters up to rank {LORA_RANKS[-1]}, and this one has {rank}.")
-    return next(size for size in LORA_RANKS if size >= rank)
 
 
 def _prompts(sequences: Sequence[Tokens]) -> list[dict[str, list[int]]]:

@@ -3,6 +3,8 @@
 # The 12th-place solution (the team reports 0.564 private, 0.597 public). Needs the bitsandbytes, gptq and vllm
 # extras, and 80 GB GPUs to train. "published" marks what the team stated; every other setting is ours, as are
 # all prompts. The team found that a GBDT on top, and a 0/1 head on the last token, did not help.
+#
+# To start on two T4s, list32 has a lower rank than the other stages, shorter prompts and smaller batches.
 task: { name: eedi, trim_latex: false } # large models read LaTeX well
 profile: gpu
 runtime: { batch_tokens: 4096 } # for the activations of models this large
@@ -94,8 +96,10 @@ stages:
     backbone:
       model: Qwen/Qwen2.5-32B-Instruct-AWQ # published, as is serving it with vLLM
       engine: vllm
-      lora: { rank: 32 }
+      lora: { rank: 24 } # five of them average to rank 120, which vLLM pads to 128
       gradient_checkpointing: true
+      max_tokens: 2048
+      vllm: { max_num_batched_tokens: 4096, enforce_eager: true } # CUDA graphs take memory, and prompts gain little
 
   ensemble:
     kind: blend

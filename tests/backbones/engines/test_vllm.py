@@ -13,9 +13,9 @@ from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.config import BackboneConfig
 from rankstack.backbones.engines import load_engine
 from rankstack.backbones.engines.base import Sampling
-from rankstack.backbones.engines.vllm import lora_rank
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokenizer
+from rankstack.backbones.vllm_limits import lora_rank
 from rankstack.core.shard import Shard
 from rankstack.core.templates import Piece
 from rankstack.stages.common.shortlist import slates_of
