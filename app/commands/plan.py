@@ -5,15 +5,22 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+from pydantic import PositiveInt
 
+from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
-from rankstack.core.units import human_duration
-from rankstack.pipeline import time_estimates
+from rankstack.core.settings import Settings, parse
+from rankstack.core.units import human_duration, human_size
 from rankstack.pipeline.cache import Cache
 from rankstack.pipeline.datasets import TrainingData
+from rankstack.pipeline.estimates import Estimate, estimate
 from rankstack.pipeline.fit import Fitting
 from rankstack.pipeline.folds import Folds
 from rankstack.pipeline.memory_estimates import size_up
+from rankstack.pipeline.probe import probe_stages
+from rankstack.pipeline.size_estimates import averaged_adapters
+from rankstack.pipeline.stand_ins import StandIns
+from rankstack.recipes import loader
 from rankstack.recipes.external_sets import with_item_text
 from rankstack.recipes.graph import Graph
 from rankstack.recipes.model_versions import pin_models
@@ -21,14 +28,21 @@ from rankstack.recipes.schema import SAMPLE, Recipe
 from rankstack.reports import terminal
 
 
+class PlanConfig(Settings):
+    test_queries: PositiveInt | None = None
+    """How many queries to estimate the test's hours for, if not as many as the task's hidden test has."""
+
+
 @dataclass(frozen=True)
 class Plan:
     stages: list[dict[str, Any]]
     lacking: list[str]  # what this machine still needs before the recipe can run on it
     too_large: list[str]  # what won't fit the GPUs, and what would help
+    estimate: Estimate | None  # where the runtime states its rate
+    totals: list[str]  # of the estimate, in words
 
     def __str__(self) -> str:
-        lists = {"Too large:": self.too_large, "To run it here:": self.lacking}
+        lists = {"Estimates:": self.totals, "Too large:": self.too_large, "To run it here:": self.lacking}
         notes = ["\n- ".join([title, *lines]) for title, lines in lists.items() if lines]
         return "\n\n".join([terminal.table(self.stages), "The recipe is valid.", *notes])
 
@@ -37,10 +51,15 @@ def plan(recipe: str | Path, *overrides: str, probe: bool = False, **settings: A
     """Check a recipe, and say what a run would do. A mistake is an error; what only this machine lacks is listed.
 
     Args:
-        recipe, overrides, settings: As for `run`.
+        recipe, overrides, settings: As for `run`, and any of `PlanConfig`.
         probe: Load each model and time a few steps, to project how long the run would take.
     """
-    graph, problems = pin_models(Graph(Recipe.load(recipe, overrides, settings)))
+    own = PlanConfig.model_fields.keys()
+    given = loader.read_overrides(overrides, settings)
+    config = parse(PlanConfig, {key: given[key] for key in own & given.keys()})
+    others = [each for each in overrides if each.partition("=")[0] not in own]
+    settings = {key: value for key, value in settings.items() if key not in own}
+    graph, problems = pin_models(Graph(Recipe.load(recipe, others, settings)))
     loaded = graph.recipe
     lacking = list(map(str, problems))
     try:
@@ -51,11 +70,11 @@ def plan(recipe: str | Path, *overrides: str, probe: bool = False, **settings: A
     files = [(loaded.extra or Path()) / path.expanduser() for path in paths]
     absent = [f"provide {path}; extra=DIR says where such files are." for path in files if not path.exists()]
 
-    fitting = None
+    fitting = sample = None
     if loaded.data and not absent:
         fitting = Fitting(graph, TrainingData(graph), Cache(loaded.cache))
-    else:
-        _check_fields_alone(graph)
+    elif sample := _data_alone(loaded):
+        graph.check_templates(sample)
     folds = fitting.folds if fitting else Folds(graph)
     lacking += absent + ([] if loaded.data else ["say where the data is, with data=DIR."])
     if probe and lacking:
@@ -64,20 +83,58 @@ def plan(recipe: str | Path, *overrides: str, probe: bool = False, **settings: A
     rows, too_large = {name: _describe(folds, name, fitting) for name in graph.order}, []
     for name in graph.order:
         if loaded.runtime.device_type == "cuda" and (backbone := graph.stages[name].backbone) and backbone.is_pinned:
-            columns, warnings = size_up(graph.stages[name], loaded.runtime)
+            columns, warnings = size_up(graph.stages[name], loaded.runtime, averaged_adapters(folds, name))
             rows[name] |= columns
             too_large += warnings
-    for name, seconds in (time_estimates.probe(fitting) if probe and fitting else {}).items():
+    found, totals = None, []
+    if loaded.runtime.tflops and (stand_ins := _stand_ins(folds, fitting, sample)):
+        found = estimate(stand_ins, config.test_queries or loaded.plugin.hidden_queries)
+        totals = _totals(found, loaded, has_data=bool(fitting))
+        for name in found.seconds:
+            rows[name] |= _estimate_columns(found, name, has_data=bool(fitting))
+    for name, seconds in (probe_stages(fitting) if probe and fitting else {}).items():
         rows[name] |= {column: human_duration(value) for column, value in seconds.items()}
-    return Plan(list(rows.values()), lacking, too_large)
+    return Plan(list(rows.values()), lacking, too_large, found, totals)
 
 
-def _check_fields_alone(graph: Graph) -> None:
-    """Without all of the data, the task's sample can still show a template to be wrong."""
-    recipe = graph.recipe
-    if recipe.data or recipe.plugin.sample:
-        data = recipe.plugin.read_train(recipe.model_copy(update={"data": recipe.data or Path(SAMPLE)}).data_path)
-        graph.check_templates(with_item_text(data, {field: pd.Series() for field in recipe.item_text}))
+def _data_alone(recipe: Recipe) -> RankingSet | None:
+    """Without all of the data, the task's sample can still show a template to be wrong, and how long prompts are."""
+    if not (recipe.data or recipe.plugin.sample):
+        return None
+    data = recipe.plugin.read_train(recipe.model_copy(update={"data": recipe.data or Path(SAMPLE)}).data_path)
+    return with_item_text(data, {field: pd.Series() for field in recipe.item_text})
+
+
+def _stand_ins(folds: Folds, fitting: Fitting | None, sample: RankingSet | None) -> StandIns | None:
+    if fitting is None:
+        return StandIns(folds, sample.labelled(), {}) if sample else None
+    labelled = RankingSet.concat([part.data for part in fitting.data.folds])
+    return StandIns(folds, labelled, {name: part.data for name, part in fitting.data.sets.items()})
+
+
+def _estimate_columns(found: Estimate, name: str, has_data: bool) -> dict[str, str]:
+    seconds, tokens = found.seconds[name], found.counts[name].a_query.forward.tokens
+    return {
+        "tokens a query": f"{tokens:,.0f}" if tokens else "",
+        "est. run": human_duration(seconds.training + seconds.scoring) if has_data else "",
+        "est. test": human_duration(seconds.test) if seconds.test else "",
+    }
+
+
+def _totals(found: Estimate, recipe: Recipe, has_data: bool) -> list[str]:
+    runtime, lines = recipe.runtime, []
+    if found.counts:
+        rates = f"{runtime.tflops:g} TFLOP/s" + (f" and {runtime.bandwidth:g} GB/s" if runtime.bandwidth else "")
+        plain, quantised = map(human_size, (found.bundle_bytes, found.quantised_bundle_bytes))
+        lines += [
+            f"{human_duration(found.test_seconds)} for {found.test_queries:,} test queries, "
+            f"on {runtime.process_count} device{'s' * (runtime.process_count > 1)} at {rates}.",
+            f"{human_duration(found.run_seconds)} to train and validate."
+            if has_data
+            else "Training hours need all the data." + " Tokens were counted on the task's sample." * (not recipe.data),
+            f"{plain} of models in a bundle" + (f", or {quantised} with --quantize." if quantised != plain else "."),
+        ]
+    return lines + [f"{name} is left out: {cause}" for name, cause in found.uncounted.items()]
 
 
 def _describe(folds: Folds, name: str, fitting: Fitting | None) -> dict[str, Any]:

@@ -1,85 +1,63 @@
-"""Times a few real steps of each stage on a small sample, and projects them to the whole run."""
+"""How long a stage takes in a run and on the hidden test, from its counted work and the runtime's stated rates."""
 
-import time
+from dataclasses import dataclass, replace
 
-from rankstack.pipeline.cache import Cache
-from rankstack.pipeline.datasets import TrainingData
-from rankstack.pipeline.fit import Fitting
-from rankstack.recipes.graph import Graph
-from rankstack.recipes.schema import error_context
+from rankstack.backbones.checkpoint import Checkpoint
+from rankstack.backbones.memory import Shape, adapter_rank, place, recomputes
+from rankstack.backbones.throughput import Throughput
+from rankstack.pipeline.dry_run import Counted
+from rankstack.pipeline.size_estimates import averaged_adapters, final_models, stored_bytes
+from rankstack.pipeline.stand_ins import StandIns
+from rankstack.stages.base import TRAIN
 
-QUERIES_A_PART = 48
-
-
-def probe(whole: Fitting) -> dict[str, dict[str, float]]:
-    """By stage: the projected seconds of `training` and `scoring`, and of scoring `1,000 queries`.
-
-    One process is timed, and more are taken to divide the time. GBDTs are left out: a sample says nothing about them.
-    """
-    recipe, found = whole.graph.recipe, {}
-    update = {
-        "stages": {name: each.model_copy(update={"folds": None}) for name, each in recipe.stages.items()},
-        "split": recipe.split.model_copy(update={"holdout": True}),
-        "runtime": recipe.runtime.model_copy(update={"processes": 1, "machines": 1, "trackers": []}),
-    }
-    graph = Graph(recipe.model_copy(update=update))
-    test = whole.data.read_test()
-    with Cache.temporary() as cache:
-        projections: dict[str, float] = {}
-        sample = Fitting(graph, whole.data.sampled(QUERIES_A_PART), cache, projections)
-        with sample.scoring:
-            for name in graph.order:
-                if not any(each in graph.fusions for each in graph.cascade(name)):
-                    found[name] = {"training": _training_seconds(name, whole, sample, projections)}
-                    if name in graph.applied:
-                        once, each = _scoring_seconds(name, sample)
-                        each /= recipe.runtime.process_count if graph.stages[name].backbone else 1
-                        scored = _queries_scored(name, whole, len(test.data.queries) if test else 0)
-                        found[name] |= {
-                            "scoring": once * len(whole.fold_models(name)) + each * scored,
-                            "1,000 queries": 1000 * each,
-                        }
-    return found
+DISK_BYTES_A_SECOND = 2e8
 
 
-def _training_seconds(name: str, whole: Fitting, sample: Fitting, projections: dict[str, float]) -> float:
-    stage, model = whole.graph.stages[name], sample.model(name, (0,))
-    model.folder()
-    models = len(whole.fold_models(name)) + (stage.config.final == "refit" and whole.folds.trains_per_fold(name))
-    seconds = sample.cache.uses[model.key].seconds
-    if name in projections:
-        seconds = projections[name] / (whole.graph.recipe.runtime.trainer_count if stage.distributes else 1)
-    elif name not in whole.graph.row_makers:
-        return seconds * models
-    return seconds * models * _rows(name, whole.data, whole.graph) / max(_rows(name, sample.data, sample.graph), 1)
+@dataclass(frozen=True)
+class Seconds:
+    training: float  # of all its models
+    scoring: float  # in the run, for validation and for later stages to train on
+    test: float  # with loading; 0 if it serves only in training
 
 
-def _rows(name: str, data: TrainingData, graph: Graph) -> int:
-    """Generated rows are taken to grow with the real ones."""
-    sets = graph.stages[name].training_sets
-    parts = [part for each in sets for part in ([data.sets[each]] if each in data.sets else data.folds[1:])]
-    return sum(len(part.data.queries) for part in parts)
+def estimate_seconds(name: str, counted: Counted, stand_ins: StandIns, test_queries: int) -> Seconds:
+    folds, graph = stand_ins.folds, stand_ins.graph
+    stage, runtime = graph.stages[name], graph.recipe.runtime
+    fitting = scoring = Throughput(None, runtime)
+    busy, loading = 1, 0.0
+    if stage.backbone:
+        checkpoint, averaged = Checkpoint(stage.backbone), averaged_adapters(folds, name)
+        shape, placement = Shape(checkpoint), place(checkpoint, runtime, averaged)
+        quantization = "nf4" if placement.quantize else checkpoint.quantization
+        scoring = Throughput(shape, runtime, quantization, adapter_rank(checkpoint, averaged))
+        fitting = replace(scoring, quantization=checkpoint.quantization, rank=adapter_rank(checkpoint))
+        fitting = replace(fitting, recomputing=bool(stage.train_config) and recomputes(checkpoint, runtime))
+        # Split by layers, a model is taken to use one of its GPUs at a time.
+        busy = runtime.process_count // (1 if stage.backbone.engine == "vllm" else placement.gpus)
+        loading = stored_bytes(shape) / DISK_BYTES_A_SECOND
+
+    # Folds mostly ask for the same generated rows, which are written once.
+    models = 1 if name in graph.row_makers else len(folds.models(name))
+    refits = stage.config.final == "refit" and folds.trains_per_fold(name)
+    training = (models + refits) * fitting.seconds(counted.training)
+
+    validated = len(stand_ins.labelled.queries) * len(folds.validated) / folds.split.folds
+    in_the_run = counted.a_query * validated + counted.a_training_query * _queries_read(name, stand_ins)
+    on_the_test = scoring.seconds(counted.a_query * test_queries) / busy + scoring.seconds(counted.catalogue)
+    return Seconds(
+        training=training / (runtime.trainer_count if stage.distributes else 1),
+        scoring=scoring.seconds(in_the_run) / busy + models * scoring.seconds(counted.catalogue),
+        test=final_models(folds, name) * (loading + on_the_test) if name in graph.predictors else 0,
+    )
 
 
-def _scoring_seconds(name: str, sample: Fitting) -> tuple[float, float]:
-    """What a model spends once, such as on a catalogue, and what on each query."""
-    graph, scoring = sample.graph, sample.scoring
-    first, second = (scoring.inputs(name, part)(0).without_labels() for part in sample.data.folds[:2])
-    model = scoring.load(graph.applied[name].view(for_training=False), sample.model(name, (0,)))
-    seconds = []
-    for shard in (first, second):
-        started = time.perf_counter()
-        with error_context(f"stages.{name}"):
-            model(shard)
-        seconds.append(time.perf_counter() - started)
-    each = seconds[1] / len(second.data.queries)
-    return max(seconds[0] - each * len(first.data.queries), 0), each
-
-
-def _queries_scored(name: str, whole: Fitting, test_queries: int) -> int:
-    graph, data = whole.graph, whole.data
-    readers = [each for each in graph.order if name in graph.fit_reads(each) and each not in graph.fusions]
-    validated = sum(len(part.data.queries) for part in whole.validated)
-    everything = sum(len(part.data.queries) for part in (*data.folds, *data.sets.values()))
-    tested = test_queries * len(whole.final_models(name)) * (name in graph.predictors)
-    return (everything if readers else validated) + tested
+def _queries_read(name: str, stand_ins: StandIns) -> int:
+    """How many it scores for later stages to train on. Each fold's model scores an added set."""
+    graph, models = stand_ins.graph, len(stand_ins.folds.models(name))
+    readers = [
+        graph.stages[reader]
+        for reader in graph.order
+        if reader not in graph.fusions and any(name in graph.cascade(each) for each in graph.fit_reads(reader))
+    ]
+    sets = {each for reader in readers for each in reader.training_sets}
+    return sum(len(stand_ins.rows(each).queries) * (1 if each == TRAIN else models) for each in sets)

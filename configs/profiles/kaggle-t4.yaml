@@ -8,3 +8,6 @@ runtime:
   processes: 2
   gpu_memory: 14.5
   quantize_to_fit: true
+  # What `plan` assumes: 30% of a T4's 65 TFLOP/s, since it throttles at 70 W, and 75% of its 320 GB/s.
+  tflops: 20
+  bandwidth: 240

@@ -13,7 +13,7 @@ from tests.support.server import competent, serving
 
 RECIPES = loader.bundled_names()
 PUBLISHED = [name for name in RECIPES if not name.endswith(("/demo", "/cpu", "/quick"))]
-ARCHITECTURES = {"mpnet": "mpnet", "deberta": "deberta-v2", "minilm": "bert", "": "qwen2"}
+ARCHITECTURES = {"mpnet": "mpnet", "deberta": "deberta-v2", "modernbert": "modernbert", "minilm": "bert", "": "qwen2"}
 
 
 def run_shrunk(name, tiny, *overrides):

@@ -13,6 +13,7 @@ SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "i
 ENCODERS = {
     "bert": {"max_position_embeddings": 512},
     "mpnet": {"max_position_embeddings": 514},
+    "modernbert": {"max_position_embeddings": 8192, "bos_token_id": 0, "cls_token_id": 0, "sep_token_id": 2},
     "deberta-v2": {"position_biased_input": False, "relative_attention": True, "pos_att_type": ["p2c", "c2p"]}
     | {"position_buckets": 32, "pooler_hidden_size": 32},
 }

@@ -10,10 +10,10 @@ from tests.support.tiny import qwen_shape, save_tiny
 
 @pytest.fixture
 def plan(recipe, tmp_path):
-    def of(size, *overrides, **backbone):
+    def of(size, *overrides, settings=None, **backbone):
         model = save_tiny("qwen2", tmp_path / f"{size}B", weights=None, **qwen_shape(size))
         rerank = {"kind": "pairwise", "input": "words", "backbone": {"model": model, **backbone}}
-        return rankstack.plan(recipe({"words": {"kind": "lexical"}, "rerank": rerank}), *overrides)
+        return rankstack.plan(recipe({"words": {"kind": "lexical"}, "rerank": rerank}, **settings or {}), *overrides)
 
     return of
 
@@ -55,3 +55,34 @@ def test_the_probe_takes_a_few_steps_and_leaves_the_cache_alone(recipe, cascade,
     assert not (tmp_path / "cache" / "entries").exists()
     with pytest.raises(UserError, match="say where the data is"):
         rankstack.plan(recipe(cascade, data=None), probe=True)
+
+
+def test_hours_follow_the_rate_the_queries_and_the_models(plan):
+    def seconds(*overrides):
+        return plan(14, "profile=gpu", "runtime.bandwidth=null", *overrides, lora={}).estimate.seconds["rerank"]
+
+    base = seconds("runtime.tflops=1", "test_queries=1000000")
+    other = seconds("runtime.tflops=2", "test_queries=8000000", "runtime.processes=2", "split.holdout=false")
+    assert other.test == pytest.approx(base.test * 8 * 3 / 2 / 2, rel=0.01)  # three folds' models score
+    assert other.training == pytest.approx(base.training * 3 / 2 / 2, rel=0.01)
+
+
+def test_without_data_the_test_is_still_estimated_and_what_is_not_counted_is_said(plan):
+    found = plan(
+        7, "profile=kaggle-t4", "stages.other={kind: two_tower, backbone: {model: /nowhere}}", settings={"data": None}
+    )
+    assert found.stages[1]["est. test"]
+    assert not found.stages[1]["est. run"]
+    assert "for 3,000 test queries, on 2 devices at 20 TFLOP/s" in str(found)
+    assert "other is left out" in str(found)
+
+
+def test_the_bundles_size_is_near_an_exported_ones(recipe, tmp_path):
+    model = save_tiny("qwen2", tmp_path / "base", hidden_size=256, intermediate_size=1024)
+    recall = {"kind": "two_tower", "backbone": {"model": model}, "train": {"evals": 0}, "final": "mean_adapters"}
+    rerank = recall | {"kind": "pairwise", "input": "recall", "train_depth": 2}
+    path = recipe({"recall": recall, "rerank": rerank | {"backbone": {"model": model, "lora": {"rank": 64}}}})
+    rankstack.export(rankstack.run(path, "submit=rerank").folder, tmp_path / "bundle", download_wheels=False)
+    files = [file for part in ("models", "base") for file in (tmp_path / "bundle" / part).rglob("*") if file.is_file()]
+    estimate = rankstack.plan(path, "runtime.tflops=1").estimate
+    assert estimate.bundle_bytes == pytest.approx(sum(file.stat().st_size for file in files), rel=0.05)
