@@ -39,6 +39,8 @@ def estimate(stand_ins: StandIns, test_queries: int) -> Estimate:
                 counts[name] = dry_run.count(name, stand_ins)
             except UserError as problem:
                 uncounted[name] = str(problem)
+            except Exception as error:  # a plugin may reach into layers that a dry run doesn't have
+                uncounted[name] = f"it doesn't run without its weights ({type(error).__name__}: {error})."
     seconds = {name: estimate_seconds(name, counted, stand_ins, test_queries) for name, counted in counts.items()}
     plain, quantised = (bundle_bytes(counts, stand_ins, in_4_bits) for in_4_bits in (False, True))
     return Estimate(test_queries, counts, seconds, uncounted, plain, quantised)

@@ -86,3 +86,27 @@ def test_the_bundles_size_is_near_an_exported_ones(recipe, tmp_path):
     files = [file for part in ("models", "base") for file in (tmp_path / "bundle" / part).rglob("*") if file.is_file()]
     estimate = rankstack.plan(path, "runtime.tflops=1").estimate
     assert estimate.bundle_bytes == pytest.approx(sum(file.stat().st_size for file in files), rel=0.05)
+
+
+PLUGINS = """
+from rankstack.heads.pairwise import Pairwise
+
+class Twice(Pairwise):
+    def logits(self, sequences, slates):
+        return [a + b for a, b in zip(super().logits(sequences, slates), super().logits(sequences, slates))]
+
+class Prying(Pairwise):
+    def logits(self, sequences, slates):
+        self.backbone.model.base_model.encoder.layer[0].eval()
+        return super().logits(sequences, slates)
+"""
+
+
+def test_a_plugins_head_is_counted_or_else_named(recipe, cascade, tmp_path):
+    (tmp_path / "mine.py").write_text(PLUGINS)
+    plain = cascade["rerank"] | {"input": "lexical"}
+    plugins = {name.lower(): plain | {"kind": f"mine.py:{name}"} for name in ("Twice", "Prying")}
+    found = rankstack.plan(recipe({"lexical": cascade["lexical"], "plain": plain, **plugins}), "runtime.tflops=1")
+    tokens = {name: counted.a_query.forward.tokens for name, counted in found.estimate.counts.items()}
+    assert tokens == {"plain": tokens["plain"], "twice": 2 * tokens["plain"]}
+    assert "prying is left out: it doesn't run without its weights" in str(found)
