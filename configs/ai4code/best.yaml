@@ -2,13 +2,16 @@
 #
 # What the 1st and 2nd places found: a notebook's cells are encoded once, and the whole notebook is ranked at once, by
 # one model that trains end to end. "published" marks what those teams stated; every other setting is ours.
+#
+# On the competition's 139,000 notebooks it trains in an estimated 12 H100-hours. For that the reader is ModernBERT:
+# DeBERTa has no fused attention, which at 4,096 tokens takes several times as long.
 task: ai4code # decodes by the median, which minimises the expected inversions
 profile: gpu
 split: { folds: 10, holdout: true }
 
 vars:
   encoder: sentence-transformers/all-mpnet-base-v2
-  reader: microsoft/deberta-v3-large
+  reader: answerdotai/ModernBERT-large
 
 stages:
   pretrain:
@@ -40,7 +43,7 @@ stages:
   context: # published by the 1st place: one long pass over the notebook, anchored by the code's predicted positions
     kind: context
     input: lexical # so that it errs in other ways than the joint model, which then needs no folds
-    backbone: { model: "${vars.reader}", max_tokens: 4096, gradient_checkpointing: true }
+    backbone: { model: "${vars.reader}", max_tokens: 4096 }
     query: "{markdown:96}"
     item: "{code:64}"
     queries: 96
@@ -48,7 +51,7 @@ stages:
     train_depth: 5001
     pointer_weight: 0.3
     anchor_weight: 1.0
-    train: { epochs: 3, batch_size: 256, rate: 2e-5, oversample: 0.7 }
+    train: { epochs: 3, batch_size: 256, rate: 3e-5, oversample: 0.7 }
 
   fusion:
     kind: gbdt

@@ -3,6 +3,9 @@
 # The winning cascade (its author reports 0.639 private), with what the 2nd to 7th places found. Needs the
 # bitsandbytes extra and 80 GB GPUs to train, and makes about 25,000 paid requests. Predicting calls no server.
 # "published" marks what those teams stated; every other setting is ours, as are all prompts.
+#
+# So that 3,000 queries take an estimated 7 hours at most on two T4s, rerank14 predicts at depth 20 where it trains at
+# 48, shows one example a candidate, and is the last to read the explanations. With more time, raise its depth.
 task: { name: eedi, trim_latex: false } # large models read LaTeX well
 profile: gpu
 runtime: { batch_tokens: 4096 } # for the activations of models this large
@@ -86,7 +89,8 @@ stages:
   rerank14:
     <<: *pairwise
     backbone: *qwen14 # published
-    examples: { template: "{question} Correct: {correct} Wrong: {answer}" } # published
+    examples: { template: "{question} Correct: {correct} Wrong: {answer}", count: 1 } # published; the count is ours
+    depth: 20
     train: &distilled { <<: *grouped, teacher: { stage: teacher, weight: 0.5 } } # published
 
   rerank32:
@@ -94,6 +98,7 @@ stages:
     input: rerank14
     backbone: &qwen32 { <<: *qlora, model: Qwen/Qwen2.5-32B-Instruct } # published
     query: &reasoned "${vars.query}\nThoughts: {rationale:160}"
+    item: &bare "{misconception:64}"
     train_depth: 8 # published
     train: { <<: *distilled, negatives: { count: 15, depth: 24, labelled_only: true } }
 
@@ -102,7 +107,7 @@ stages:
     input: rerank32
     backbone: *qwen32 # the winner's was 72B
     query: *reasoned
-    item: ${vars.item}
+    item: *bare
     train_depth: 5 # published. A larger depth is read in sliding windows
     options: 5
     orders: 2 # published
