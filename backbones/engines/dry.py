@@ -72,6 +72,9 @@ class DryEngine(Decoder):
             self.checkpoint.architecture.architectures = ["HollowForSequenceClassification"]
         self.checkpoint.architecture.save_pretrained(folder)
 
+    def close(self) -> None:
+        """It has no weights to free."""
+
     def in_micro_batches(
         self, lengths: Sequence[int], forward: Callable[[Array], Tensor]
     ) -> tuple[list[Array], list[Tensor]]:
