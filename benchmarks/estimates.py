@@ -50,7 +50,7 @@ def row(name, data, scratch):
         f"`{name}`",
         human_duration(found.test_seconds),
         f"`{slowest}`, {human_duration(found.seconds[slowest].test)}",
-        max((each.partition(",")[0] for each in placed), key=lambda size: float(size.removesuffix(" GiB"))),
+        max((each.partition(",")[0] for each in placed), key=lambda size: ("GiB" in size, float(size.split()[0]))),
         human_size(found.bundle_bytes),
         human_size(found.quantised_bundle_bytes) if found.quantised_bundle_bytes < found.bundle_bytes else "",
         training,

@@ -87,7 +87,10 @@ class DryEngine(Decoder):
             self.tally.work += Work(forward=passes * (2 if caching else 1), backward=passes)
         else:
             self.tally.work += Work(forward=passes)
-        return groups, list(map(forward, groups))
+        with torch.no_grad():  # a backward pass over every token would take most of a dry run's time
+            results = list(map(forward, groups))
+        zero = 0 * self.model.get_input_embeddings().weight[0, 0]  # which gives them a gradient all the same
+        return groups, [result + zero for result in results]
 
     def final_states(self, sequences: Sequence[Tokens]) -> Tensor:
         lengths = [len(each.ids) for each in sequences]
