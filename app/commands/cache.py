@@ -11,25 +11,25 @@ from rankstack.core.settings import Duration, Settings, parse
 from rankstack.core.units import human_size
 from rankstack.pipeline.cache import KEY, Cache
 from rankstack.recipes.schema import default_cache
-from rankstack.reports import terminal
+from rankstack.reports.display import Block, Displayed
 
 
 class Pruning(Settings):
     prune: Duration | None
 
 
-@dataclass(frozen=True)
-class CacheUsage:
+@dataclass(frozen=True, repr=False)
+class CacheUsage(Displayed):
     folder: Path
     sizes: dict[str, list[int]]  # the bytes of each thing that it holds, by kind
     freed: list[int] | None
 
-    def __str__(self) -> str:
+    def blocks(self) -> list[Block]:
         rows = [{"holds": kind, "count": len(each), "size": human_size(sum(each))} for kind, each in self.sizes.items()]
-        text = f"{terminal.table(rows)}\n\n{human_size(sum(map(sum, self.sizes.values())))} in {self.folder}"
+        text = f"{human_size(sum(map(sum, self.sizes.values())))} in {self.folder}"
         if self.freed is None:
-            return text
-        return f"{text}\nRemoved {len(self.freed):,} entries, {human_size(sum(self.freed))}."
+            return [rows, text]
+        return [rows, f"{text}\nRemoved {len(self.freed):,} entries, {human_size(sum(self.freed))}."]
 
 
 def cache_usage(folder: str | Path | None = None, *, prune: str | int | None = None) -> CacheUsage:

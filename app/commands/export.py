@@ -37,7 +37,7 @@ from rankstack.pipeline.datasets import TEST, Part
 from rankstack.pipeline.score import Scoring
 from rankstack.recipes import loader, registry
 from rankstack.recipes.schema import Recipe, error_context
-from rankstack.reports import terminal
+from rankstack.reports.display import Block, Displayed
 
 
 class ExportConfig(Settings):
@@ -46,8 +46,8 @@ class ExportConfig(Settings):
     cuda: wheels.Cuda
 
 
-@dataclass(frozen=True)
-class Bundle:
+@dataclass(frozen=True, repr=False)
+class Bundle(Displayed):
     folder: Path
     sizes: dict[str, int]  # bytes, by top-level folder
     drift: dict[str, dict[str, float]]  # by stage, where weights were rewritten
@@ -56,12 +56,12 @@ class Bundle:
     def __fspath__(self) -> str:
         return str(self.folder)
 
-    def __str__(self) -> str:
+    def blocks(self) -> list[Block]:
         sizes = [{"part": name, "size": human_size(size)} for name, size in self.sizes.items()]
         tables: list[list[dict[str, Any]]] = [[*sizes, {"part": "all", "size": human_size(sum(self.sizes.values()))}]]
         if self.drift:
             tables.append([{"stage": name, **figures} for name, figures in self.drift.items()])
-        return "\n\n".join([*map(terminal.table, tables), kaggle.instructions(self.folder), *self.to_do])
+        return [*tables, kaggle.instructions(self.folder), *self.to_do]
 
 
 def export(

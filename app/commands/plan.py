@@ -25,7 +25,7 @@ from rankstack.recipes.external_sets import with_item_text
 from rankstack.recipes.graph import Graph
 from rankstack.recipes.model_versions import pin_models
 from rankstack.recipes.schema import SAMPLE, Recipe
-from rankstack.reports import terminal
+from rankstack.reports.display import Block, Displayed
 
 
 class PlanConfig(Settings):
@@ -33,21 +33,21 @@ class PlanConfig(Settings):
     """How many queries to estimate the test's hours for, if not as many as the task's hidden test has."""
 
 
-@dataclass(frozen=True)
-class Plan:
+@dataclass(frozen=True, repr=False)
+class Plan(Displayed):
     stages: list[dict[str, Any]]
     lacking: list[str]  # what this machine still needs before the recipe can run on it
     too_large: list[str]  # what won't fit the GPUs, and what would help
     estimate: Estimate | None  # where the runtime states its rate
     totals: list[str]  # of the estimate, in words
 
-    def __str__(self) -> str:
+    def blocks(self) -> list[Block]:
         lists = {"Estimates:": self.totals, "Too large:": self.too_large, "To run it here:": self.lacking}
         notes = ["\n- ".join([title, *lines]) for title, lines in lists.items() if lines]
-        return "\n\n".join([terminal.table(self.stages), "The recipe is valid.", *notes])
+        return [self.stages, "The recipe is valid.", *notes]
 
 
-def plan(recipe: str | Path, *overrides: str, probe: bool = False, **settings: Any) -> Plan:
+def plan(recipe: loader.Source, *overrides: str, probe: bool = False, **settings: Any) -> Plan:
     """Check a recipe, and say what a run would do. A mistake is an error; what only this machine lacks is listed.
 
     Args:
@@ -72,7 +72,8 @@ def plan(recipe: str | Path, *overrides: str, probe: bool = False, **settings: A
 
     fitting = sample = None
     if loaded.data and not absent:
-        fitting = Fitting(graph, TrainingData(graph), Cache(loaded.cache))
+        data = TrainingData(graph)
+        graph, fitting = data.graph, Fitting(data.graph, data, Cache(loaded.cache))
     elif sample := _data_alone(loaded):
         graph.check_templates(sample)
     folds = fitting.folds if fitting else Folds(graph)
@@ -108,6 +109,8 @@ def _data_alone(recipe: Recipe) -> RankingSet | None:
 def _stand_ins(folds: Folds, fitting: Fitting | None, sample: RankingSet | None) -> StandIns | None:
     if fitting is None:
         return StandIns(folds, sample.labelled(), {}) if sample else None
+    if not fitting.data.has_labels:
+        return StandIns(folds, fitting.data.example, {})
     labelled = RankingSet.concat([part.data for part in fitting.data.folds])
     return StandIns(folds, labelled, {name: part.data for name, part in fitting.data.sets.items()})
 
@@ -149,7 +152,7 @@ def _describe(folds: Folds, name: str, fitting: Fitting | None) -> dict[str, Any
     }
     if fitting:
         models = [model.key for model in fitting.fold_models(name)]
-        parts = fitting.validated if name in graph.rankers else []
+        parts = fitting.validated if name in graph.rankers and fitting.data.has_labels else []
         scores = [key for part in parts for key in fitting.scoring.keys(name, part, for_training=False)]
         for column, keys in (("models cached", models), ("scores cached", scores)):
             row[column] = f"{sum(map(fitting.cache.has, keys))}/{len(keys)}" if keys else ""

@@ -25,7 +25,7 @@ from rankstack.pipeline.deadline import DeadlineScoring
 from rankstack.pipeline.score import Scoring
 from rankstack.recipes import external_sets, loader
 from rankstack.recipes.schema import Recipe
-from rankstack.reports import terminal
+from rankstack.reports.display import Block, Displayed
 
 
 class PredictConfig(Settings):
@@ -37,8 +37,8 @@ class PredictConfig(Settings):
     """Run the Python files that the run's recipe named, of which it holds copies. `load` and `export` take it too."""
 
 
-@dataclass(frozen=True)
-class Prediction:
+@dataclass(frozen=True, repr=False)
+class Prediction(Displayed):
     path: Path
     submission: pd.DataFrame
     seconds: dict[str, float]  # of each stage that ran
@@ -46,13 +46,13 @@ class Prediction:
     queries: int
     stage: str  # whose ranking was written
 
-    def __str__(self) -> str:
+    def blocks(self) -> list[Block]:
         shares = {name: f"{count:,} ({count / max(self.queries, 1):.0%})" for name, count in self.reranked.items()}
         rows = [
             {"stage": name, "time": human_duration(seconds), "reranked": shares.get(name)}
             for name, seconds in self.seconds.items()
         ]
-        return f"{terminal.table(rows)}\n\nWrote {self.path} from '{self.stage}', for {self.queries:,} queries."
+        return [rows, f"Wrote {self.path} from '{self.stage}', for {self.queries:,} queries."]
 
 
 def predict(
@@ -121,9 +121,9 @@ def _improve_until_the_deadline(
             failures[name], lost = error, ", ".join(scoring.give_up(name))
             say(f"STAGE '{name}' FAILED: {error}" + (lost and f"\nSkipping what depends on it: {lost}."))
             continue
-        metric = metrics["stages"][name].get("metric")
+        metric = metrics["stages"][name].get("metric", 0)  # a run with no labels has none, so the later stage wins
         idle = name in graph.rerankers and len(scoring.missed[name]) > 0 and not _rescored(scoring, name, test)
-        if metric is not None and not idle and (metric >= best or name == graph.predictors[-1]):
+        if name in graph.rankers and not idle and (metric >= best or name == graph.predictors[-1]):
             began = time.monotonic()
             submission, scoring.submitted, best = write(name), name, metric
             scoring.writing_seconds = time.monotonic() - began

@@ -9,18 +9,18 @@ from rankstack.artifacts.saved_run import TRUST, SavedRun
 from rankstack.core.errors import UserError
 from rankstack.core.files import StrPath
 from rankstack.recipes import loader
-from rankstack.reports import terminal
+from rankstack.reports.display import Block, Displayed
 
 
-@dataclass(frozen=True)
-class Verification:
+@dataclass(frozen=True, repr=False)
+class Verification(Displayed):
     stages: dict[str, probes.Agreement]
 
     @property
     def failures(self) -> list[str]:
         return [name for name, agreement in self.stages.items() if not agreement.holds]
 
-    def __str__(self) -> str:
+    def blocks(self) -> list[Block]:
         rows = [
             {"stage": name, "measure": each.measure, "found": each.value, "at least": each.least}
             for name, each in self.stages.items()
@@ -31,7 +31,7 @@ class Verification:
                 f"Not as at export: {', '.join(self.failures)}. Check that each base model is the one that the run "
                 "was trained on. If it is, try runtime.fast_paths=false, or another runtime.precision or engine."
             )
-        return f"{terminal.table(rows)}\n\n{verdict}" if rows else verdict
+        return [rows, verdict] if rows else [verdict]
 
 
 def verify(bundle: StrPath, *overrides: str, **settings: Any) -> Verification:

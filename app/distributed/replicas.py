@@ -59,6 +59,11 @@ class Replicas(Model):
         pieces = [shard.select(turns == turn) for turn in np.unique(turns)] if turns.any() else [shard]
         return join_outputs(self._use("__call__", [(piece,) for piece in pieces]))
 
+    def save_catalogue_work(self, data: RankingSet, folder: Path) -> None:
+        if self.count > 1:
+            self._share_catalogue(data)
+        self._use("save_catalogue_work", [(data, folder)])
+
     def close(self) -> None:
         with suppress(OutOfTimeError):  # then they have been stopped, which frees as much
             self._ask(_clear, [(self.recipe.runtime,)] * self.count)
