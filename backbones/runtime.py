@@ -39,6 +39,10 @@ class Runtime(Settings):
     """Spread each backbone's layers, with their gradients and optimiser state, over the training processes."""
     gpu_memory: PositiveFloat | None = None
     """The GiB of a GPU to plan for, if not the GPU's own."""
+    tflops: PositiveFloat | None = None
+    """The TFLOP/s that one device sustains in matrix products. `plan` estimates hours if it is set."""
+    bandwidth: PositiveFloat | None = None
+    """The GB/s that one device's memory sustains, for the same estimate."""
     quantize_to_fit: bool = False
     """Score in 4 bits with a model that all the GPUs together can't hold otherwise."""
     fast_paths: bool = True

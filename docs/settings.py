@@ -5,6 +5,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Literal, Union, get_args, get_origin
 
+from rankstack.commands.plan import PlanConfig
 from rankstack.commands.predict import PredictConfig
 from rankstack.core.settings import nested_schema
 from rankstack.heads.losses import RankingLoss
@@ -76,6 +77,7 @@ def main():
     pending = []
     print(OPENING, section("## Recipe", Recipe, pending), sep="")
     print(section("## Predict", PredictConfig, pending))
+    print(section("## Plan", PlanConfig, pending))
     print(section("## Study", StudyConfig, pending))
     for name in sorted(registry.names("tasks")):
         print(section(f"## Task {name}", registry.task_class(name).Config, pending))

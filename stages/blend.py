@@ -78,6 +78,7 @@ class BlendConfig(RecallConfig):
 
 class Blend(Stage[BlendConfig]):
     Config = BlendConfig
+    version = 2
     memorises_labels = True
 
     @property

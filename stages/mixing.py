@@ -51,6 +51,8 @@ def mix(rankings: Sequence[Scores], weights: Array, method: Method) -> Scores:
             rescored = union.column("rescored", 0)
             votes = np.where(rescored.any(1, keepdims=True), rescored, union.listed) * weights
             strength = (probabilities * votes).sum(1) / votes.sum(1)
+            weakest = -union.segments.max(np.where(rescored.any(1), -strength, -1))
+            strength *= np.where(rescored.any(1), 1, union.segments.spread(weakest))  # and that comes last
         elif method == "min_max":
             # Ranks break the ties, as among the items that a reranker only passed along.
             scaled = union.gather([_min_max_scaled(each) for each in rankings], 0)

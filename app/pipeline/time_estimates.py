@@ -6,6 +6,7 @@ from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.memory import Shape, adapter_rank, place, recomputes
 from rankstack.backbones.throughput import Throughput
 from rankstack.pipeline.dry_run import Counted
+from rankstack.pipeline.folds import Folds
 from rankstack.pipeline.size_estimates import averaged_adapters, final_models, stored_bytes
 from rankstack.pipeline.stand_ins import StandIns
 from rankstack.stages.base import TRAIN
@@ -38,8 +39,7 @@ def estimate_seconds(name: str, counted: Counted, stand_ins: StandIns, test_quer
 
     # Folds mostly ask for the same generated rows, which are written once.
     models = 1 if name in graph.row_makers else len(folds.models(name))
-    refits = stage.config.final == "refit" and folds.trains_per_fold(name)
-    training = (models + refits) * fitting.seconds(counted.training)
+    training = (models + _final_training(folds, name)) * fitting.seconds(counted.training)
 
     validated = len(stand_ins.labelled.queries) * len(folds.validated) / folds.split.folds
     in_the_run = counted.a_query * validated + counted.a_training_query * _queries_read(name, stand_ins)
@@ -49,6 +49,16 @@ def estimate_seconds(name: str, counted: Counted, stand_ins: StandIns, test_quer
         scoring=scoring.seconds(in_the_run) / busy + models * scoring.seconds(counted.catalogue),
         test=final_models(folds, name) * (loading + on_the_test) if name in graph.predictors else 0,
     )
+
+
+def _final_training(folds: Folds, name: str) -> float:
+    """What the model that predicts adds, as a share of one fold's training."""
+    stage = folds.graph.stages[name]
+    if stage.config.final not in ("continued", "refit") or not folds.trains_per_fold(name):
+        return 0
+    if stage.config.final == "refit" or not (train := stage.train_config):
+        return 1
+    return min(2 / (folds.split.folds - 1), 1) * train.continued().epochs / train.epochs
 
 
 def _queries_read(name: str, stand_ins: StandIns) -> int:

@@ -5,6 +5,7 @@ from typing import Any
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.engines.base import Engine, Output
 from rankstack.backbones.engines.decoder import Decoder
+from rankstack.backbones.engines.dry import DryEngine, DryRuntime
 from rankstack.backbones.engines.onnx import OnnxEngine
 from rankstack.backbones.engines.spare import spare
 from rankstack.backbones.engines.transformers import Transformer
@@ -26,6 +27,8 @@ def check_engine(checkpoint: Checkpoint, output: Output) -> None:
 def load_engine(checkpoint: Checkpoint, tokenizer: Tokenizer, output: Output, runtime: Runtime, trainable: bool) -> Any:
     """The configured engine, loaded to give `output`. A `trainable` one is always a `Transformer`."""
     check_engine(checkpoint, output)
+    if isinstance(runtime, DryRuntime):
+        return DryEngine(checkpoint, tokenizer, output, runtime, trainable)
     engine: Any = ENGINES[checkpoint.config.engine]
     if trainable or engine is Transformer or (engine is OnnxEngine and runtime.device_type != "cpu"):
         engine = Decoder if checkpoint.is_causal else Transformer

@@ -15,7 +15,7 @@ from rankstack.backbones.batching import by_length
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.engines.base import Engine, Output, Reply, Sampling
 from rankstack.backbones.engines.decoder import Decoder
-from rankstack.backbones.engines.transformers import MOST_PASSES_HELD, PASS_COST
+from rankstack.backbones.engines.transformers import CPU_PASS_COST, GPU_PASS_COST, MOST_PASSES_HELD
 from rankstack.backbones.fastpaths.packing import pack, packable_length
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.throughput import Passes, Work
@@ -79,7 +79,8 @@ class DryEngine(Decoder):
         self, lengths: Sequence[int], forward: Callable[[Array], Tensor]
     ) -> tuple[list[Array], list[Tensor]]:
         sizes, budget = np.asarray(lengths, float), self.batch_tokens
-        groups = by_length(lengths, budget, int(budget * PASS_COST[self.target.device_type]))
+        pass_cost = GPU_PASS_COST if self.target.device_type == "cuda" else CPU_PASS_COST
+        groups = by_length(lengths, budget, int(budget * pass_cost))
         padded = np.concatenate([np.full(len(group), sizes[group].max()) for group in groups])
         passes = Passes(len(groups), float(padded.sum()), float(np.square(padded).sum()))
         if torch.is_grad_enabled():

@@ -4,7 +4,8 @@
 # one model that trains end to end. "published" marks what those teams stated; every other setting is ours.
 #
 # On the competition's 139,000 notebooks it trains in an estimated 12 H100-hours. For that the reader is ModernBERT:
-# DeBERTa has no fused attention, which at 4,096 tokens takes several times as long.
+# DeBERTa has no fused attention, which at 4,096 tokens takes several times as long. The 1st place also
+# pretrained its reader by MLM. That is left out, since it would add hours, and ModernBERT has read code already.
 task: ai4code # decodes by the median, which minimises the expected inversions
 profile: gpu
 split: { folds: 10, holdout: true }
@@ -39,6 +40,7 @@ stages:
     layers: 8
     vector_dropout: 0.1
     train: { epochs: 8, batch_size: 256, rate: 5e-5, head_rate: 5e-4, warmup: 0.05, clip: 3, oversample: 0.7 }
+    final: continued # so that the models that predict have seen all rows
 
   context: # published by the 1st place: one long pass over the notebook, anchored by the code's predicted positions
     kind: context
@@ -52,6 +54,7 @@ stages:
     pointer_weight: 0.3
     anchor_weight: 1.0
     train: { epochs: 3, batch_size: 256, rate: 3e-5, oversample: 0.7 }
+    final: continued
 
   fusion:
     kind: gbdt

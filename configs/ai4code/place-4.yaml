@@ -2,9 +2,14 @@
 #
 # The 4th-place solution (its author reports 0.9170, with over 6.5 hours of inference; the recall model alone took
 # 30 hours on 8 V100s). "published" marks what the author stated; every other setting is ours, as is all wording.
+#
+# Two differences stay. The author's rerankers each had a BiLSTM, where ours read the encoder's states directly, as any
+# checkpoint of a cross-encoder does. And the context model regresses a correction to its choice among the code cells,
+# not a free position, so that it starts from recall's answer.
 task: { name: ai4code, decode: mean } # published
 profile: gpu
 split: { folds: 5, holdout: true }
+submit: fusion # published
 
 vars:
   encoder: sentence-transformers/all-mpnet-base-v2 # published
@@ -31,7 +36,7 @@ stages:
     in_batch_negatives: false
     train: { epochs: 6, batch_size: 128, rate: 3e-5, negatives: { count: 9 } } # published: 6 epochs, 9 negatives
     folds: [0, 1, 2, 3, 4] # published: the context stage samples by out-of-fold probabilities
-    final: mean_adapters
+    final: refit # published: one model of all rows predicts
 
   rerank:
     kind: pairwise
@@ -43,7 +48,9 @@ stages:
     item: "{code[-4]:-24}\n{code[-3]:-24}\n{code[-2]:-32}\n{code[-1]:-64}\nnote: {markdown:128}\nnext: {code:64}\n{code[1]:32}\n{code[2]:24}\n{code[3]:24}"
     train_depth: 5 # published
     train_gate: 0.8 # published
-    train: { batch_size: 64, rate: 3e-5, negatives: { count: 4, depth: 10 } } # published: 4 negatives
+    # Published: 6 epochs, and 4 negatives drawn by their out-of-fold probability.
+    train: { epochs: 6, batch_size: 64, rate: 3e-5, negatives: { count: 4, depth: 1024, weighted: true } }
+    final: refit
 
   context:
     kind: context
@@ -58,7 +65,9 @@ stages:
     regression_weight: 1.0 # published: MAE, plus 0.1 of the cross-entropy over 100 bins
     bins_weight: 0.1
     pointer_weight: 0.0
+    position: bins # published: the classification scored better than the regression
     train: { epochs: 9, batch_size: 96, rate: 3e-5 } # published: 9 epochs
+    final: refit
 
   fusion:
     kind: gbdt

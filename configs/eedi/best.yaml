@@ -6,6 +6,8 @@
 #
 # So that 3,000 queries take an estimated 7 hours at most on two T4s, rerank14 predicts at depth 20 where it trains at
 # 48, shows one example a candidate, and is the last to read the explanations. With more time, raise its depth.
+#
+# The winner trained with 8-bit AdamW. It stays in 32 bits here, since the adapters' state fits the GPU as it is.
 task: { name: eedi, trim_latex: false } # large models read LaTeX well
 profile: gpu
 runtime: { batch_tokens: 4096 } # for the activations of models this large
@@ -75,7 +77,9 @@ stages:
       data: &rows [train, synthetic]
       epochs: 3
       batch_size: 128 # published
+      <<: &rates { rate: 5e-5, lora_b_ratio: 4 } # published: LoRA's A and B have separate rates
       negatives: { stage: miner, count: 15, labelled_only: true } # published
+    final: refit # published: models of all rows predict
 
   teacher: &pairwise # published: a 72B model labels the synthetic rows. It isn't needed to predict
     kind: pairwise
@@ -84,7 +88,7 @@ stages:
     query: ${vars.query}
     item: ${vars.item}
     train_depth: 48 # published: 32 to 64
-    train: &grouped { data: *rows, batch_size: 8, negatives: { count: 23, labelled_only: true } }
+    train: &grouped { <<: *rates, data: *rows, batch_size: 8, negatives: { count: 23, labelled_only: true } }
 
   rerank14:
     <<: *pairwise
@@ -92,6 +96,7 @@ stages:
     examples: { template: "{question} Correct: {correct} Wrong: {answer}", count: 1 } # published; the count is ours
     depth: 20
     train: &distilled { <<: *grouped, teacher: { stage: teacher, weight: 0.5 } } # published
+    final: refit
 
   rerank32:
     <<: *pairwise
@@ -101,6 +106,7 @@ stages:
     item: &bare "{misconception:64}"
     train_depth: 8 # published
     train: { <<: *distilled, negatives: { count: 15, depth: 24, labelled_only: true } }
+    final: refit
 
   listwise:
     kind: listwise
@@ -112,6 +118,7 @@ stages:
     options: 5
     orders: 2 # published
     train: { <<: *distilled, negatives: { depth: 8, labelled_only: true } }
+    final: refit
 
   prior:
     kind: blend

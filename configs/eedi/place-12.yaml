@@ -4,17 +4,21 @@
 # extras, and 80 GB GPUs to train. "published" marks what the team stated; every other setting is ours, as are
 # all prompts. The team found that a GBDT on top, and a 0/1 head on the last token, did not help.
 #
+# The team's third retriever was a 14B adapter that another competitor had shared, which can't come with this recipe,
+# so an untuned SFR model stands in. To use such an adapter, set the three third_ values under vars.
+#
 # To start on two T4s, list32 has a lower rank than the other stages, shorter prompts and smaller batches.
 task: { name: eedi, trim_latex: false } # large models read LaTeX well
 profile: gpu
 runtime: { batch_tokens: 4096 } # for the activations of models this large
 split: { folds: 5 } # published
 unseen_share: 0.75
+submit: ensemble # published
 
 vars:
-  # Published: the third retriever is an adapter that someone else trained. To use one, give its folder and base.
   third_model: Salesforce/SFR-Embedding-2_R
   third_adapter: null
+  third_instruction: "Instruct: Find the misconception behind the wrong answer.\nQuery: "
   query: "{subject:24}. {construct:48}.\n{question:256}\nCorrect: {correct:48}\nWrong: {answer:48}"
 
 stages:
@@ -66,7 +70,7 @@ stages:
     kind: two_tower
     backbone: { model: "${vars.third_model}" }
     init_from: ${vars.third_adapter}
-    query: ${vars.query}
+    query: ${vars.third_instruction}${vars.query}
     train: null
     keep_vectors: true
 

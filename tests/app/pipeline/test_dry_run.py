@@ -51,6 +51,7 @@ def tokens(monkeypatch):
         ("eedi", "qwen2", {"kind": "two_tower"}),
         ("eedi", "qwen2", {"kind": "pairwise", **RERANKS}),
         ("eedi", "qwen2", {"kind": "listwise", **RERANKS, "options": 4, "orders": 2}),
+        ("eedi", "mpnet", {"kind": "late_interaction", **RERANKS}),
         ("ai4code", "bert", {"kind": "pairwise", **RERANKS}),
         ("ai4code", "modernbert", {"kind": "context", **RERANKS}),
         ("ai4code", "mpnet", {"kind": "joint", **RERANKS}),
