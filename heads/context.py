@@ -152,7 +152,7 @@ class Context(Reranker[ContextConfig]):
             return Inputs(
                 prior=matrix.prior,
                 centres=np.asarray(window.centres if is_ordered else np.zeros(len(matrix.items)), np.float32),
-                half_width=np.float32([window.half_width]),
+                half_width=np.array([window.half_width], np.float32),
                 follows_on=(np.diff(matrix.items, prepend=-2) == 1) & is_ordered,
                 is_query=np.ones(len(matrix.queries), bool),
                 is_item=np.ones(len(matrix.items), bool),

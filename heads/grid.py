@@ -129,7 +129,7 @@ class Grid(Reranker[GridConfig]):
     @property
     def batch_pairs(self) -> int:
         """It follows a backbone's budget, which is halved when memory runs out."""
-        tokens: int = min(each.batch_tokens for each in (self.runtime, *self.transformers()))
+        tokens = min([self.runtime.batch_tokens, *(each.batch_tokens for each in self.transformers())])
         return tokens * (GPU_PAIRS_A_TOKEN if is_gpu(self.device) else CPU_PAIRS_A_TOKEN)
 
     def losses(self, batch: Batch, process: Process) -> list[Loss]:

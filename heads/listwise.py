@@ -80,7 +80,7 @@ class Listwise(PromptedReranker[ListwiseConfig]):
         rows = self.backbone.token_logits([prompt for (prompt,) in sequences], letters)
         sizes = np.array([len(slate.items) for slate in slates])
         shown = self.tensor(np.flatnonzero(np.arange(len(letters)) < sizes[:, None]), torch.long)
-        return rows.flatten().index_select(0, shown).split(sizes.tolist())
+        return list(rows.flatten().index_select(0, shown).split(sizes.tolist()))
 
     def losses(self, batch: Batch, process: Process) -> list[Loss]:
         return super().losses(self.shuffled(batch), process)

@@ -5,6 +5,7 @@ import time
 from rankstack.pipeline.cache import Cache
 from rankstack.pipeline.datasets import TrainingData
 from rankstack.pipeline.fit import Fitting
+from rankstack.pipeline.time_estimates import final_training
 from rankstack.recipes.graph import Graph
 from rankstack.recipes.schema import error_context
 
@@ -45,7 +46,7 @@ def probe_stages(whole: Fitting) -> dict[str, dict[str, float]]:
 def _training_seconds(name: str, whole: Fitting, sample: Fitting, projections: dict[str, float]) -> float:
     stage, model = whole.graph.stages[name], sample.model(name, (0,))
     model.folder()
-    models = len(whole.fold_models(name)) + (stage.config.final == "refit" and whole.folds.trains_per_fold(name))
+    models = len(whole.fold_models(name)) + final_training(whole.folds, name)
     seconds = sample.cache.uses[model.key].seconds
     if name in projections:
         seconds = projections[name] / (whole.graph.recipe.runtime.trainer_count if stage.distributes else 1)

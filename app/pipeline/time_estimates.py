@@ -39,7 +39,7 @@ def estimate_seconds(name: str, counted: Counted, stand_ins: StandIns, test_quer
 
     # Folds mostly ask for the same generated rows, which are written once.
     models = 1 if name in graph.row_makers else len(folds.models(name))
-    training = (models + _final_training(folds, name)) * fitting.seconds(counted.training)
+    training = (models + final_training(folds, name)) * fitting.seconds(counted.training)
 
     validated = len(stand_ins.labelled.queries) * len(folds.validated) / folds.split.folds
     in_the_run = counted.a_query * validated + counted.a_training_query * _queries_read(name, stand_ins)
@@ -51,7 +51,7 @@ def estimate_seconds(name: str, counted: Counted, stand_ins: StandIns, test_quer
     )
 
 
-def _final_training(folds: Folds, name: str) -> float:
+def final_training(folds: Folds, name: str) -> float:
     """What the model that predicts adds, as a share of one fold's training."""
     stage = folds.graph.stages[name]
     if stage.config.final not in ("continued", "refit") or not folds.trains_per_fold(name):

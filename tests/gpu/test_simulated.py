@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 
+import rankstack
 from rankstack.backbones.devices import to_device
 from rankstack.backbones.fastpaths import unpadded
 from rankstack.backbones.runtime import Runtime
 from tests.support.building import disturb, make_batch, make_head, scores, shard_of, step_gradients, task
+from tests.support.published import PUBLISHED, run_shrunk
 from tests.support.simulated_gpu import GPU, simulated_gpu
 from tests.support.step_counts import HEADS, count_step, settings_of
 
@@ -70,3 +72,13 @@ def test_variable_length_attention_equals_padded_attention(tiny, planted, monkey
         found = step()
     assert torch.cosine_similarity(found[0], expected[0], dim=0) > 0.99
     np.testing.assert_allclose(found[1], expected[1], atol=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_full_size_recipe_trains_and_predicts_there(name, tiny):
+    with simulated_gpu() as counts:
+        result = run_shrunk(name, tiny)
+        again = rankstack.predict(result.folder, data="data", cache="empty")
+    assert counts["kernels"] > 1000
+    assert again.path.read_text() == result.submission.read_text()

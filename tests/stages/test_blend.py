@@ -67,3 +67,9 @@ def test_min_max_scales_only_what_a_reranker_rescored():
     assert mixed["item"].tolist() == [4, 3, 5, 2, 1, 1]
     assert mixed["score"].tolist() == pytest.approx([3.75 / 4, 1.25 / 4, 1 / 4, 0.25 / 4, 0, 0], abs=1e-6)
     assert mix([reranked], np.ones(1), "min_max").pairs["item"].tolist() == reranked.pairs["item"].tolist()
+
+
+def test_under_overlap_an_item_that_no_reranker_scored_comes_after_all_that_one_did():
+    earlier = scores_from({0: {1: 0.4, 2: 0.35, 3: 0.25}})
+    reranked = merge(earlier, pd.DataFrame({"query": 0, "item": [1, 2], "score": [5.0, 0.0]}))
+    assert mix([reranked, reranked], np.ones(2), "overlap").pairs["item"].tolist() == [1, 2, 3]

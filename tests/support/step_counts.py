@@ -24,6 +24,7 @@ HEADS = {
     "listwise on Qwen2": ("listwise", "qwen2"),
     "context on BERT": ("context", "bert"),
     "context on DeBERTa": ("context", "deberta-v2"),
+    "context on ModernBERT": ("context", "modernbert"),
     "grid": ("grid", None),
     "joint on BERT": ("joint", "bert"),
     "joint on MPNet": ("joint", "mpnet"),
