@@ -28,7 +28,7 @@ from rankstack.stages.base import (
     Stage,
     Templates,
 )
-from rankstack.stages.common.lexical_indexes import Bm25, CharacterTfidf
+from rankstack.stages.common.lexical_indexes import Bm25, CharacterTfidf, Coverage
 from rankstack.stages.common.search import PerCatalogue, search
 from rankstack.stages.common.words import LANGUAGES, Analyzer, simple_words, unicode_words
 from rankstack.trainers.linear import fit_linear_softmax
@@ -40,14 +40,14 @@ UNLEARNT_TEMPERATURE = {"bm25": 1.0, "tfidf": 0.05}  # for sums of log-odds, and
 
 class LexicalConfig(RecallConfig):
     final: Annotated[Final, Affects.NOTHING] = "refit"
-    method: Literal["bm25", "tfidf"] = "tfidf"
-    """Term statistics come from the query's own pool."""
+    method: Literal["bm25", "tfidf", "coverage"] = "tfidf"
+    """`coverage` is the share of an item's words that the query has. Term statistics come from the query's own pool."""
     tokenizer: Literal["unicode", "simple"] = "unicode"
     """`unicode` finds and folds words in any script. `simple` takes runs of letters and digits, in lower case."""
     language: str | None = "english"
-    """For `bm25`: whose stop words and stemmer to use, such as `german`. `null` uses neither."""
+    """For `bm25` and `coverage`: whose stop words and stemmer to use, such as `german`. `null` uses neither."""
     stem: bool = False
-    """For `bm25`: match words by their stems. If not set, it is on in `retrieval`, and wherever `language` is set."""
+    """For those two: match words by stems. If not set, it is on in `retrieval`, and wherever `language` is set."""
     k1: NonNegativeFloat = 1.2
     """For `bm25`: how much a word's repeats add. At 0, they add nothing. The defaults are Lucene's."""
     b: Share = 0.75
@@ -135,13 +135,14 @@ class LexicalModel(Model):
             self.config.listed(data),
         )
 
-    def _index(self, data: RankingSet) -> Bm25 | CharacterTfidf:
+    def _index(self, data: RankingSet) -> Bm25 | CharacterTfidf | Coverage:
         config = self.config
         texts = self._texts(Template(config.item, "item").drafts(data, items=data.items.index))
         split = simple_words if config.tokenizer == "simple" else unicode_words
-        if config.method == "bm25":
-            return Bm25(texts, Analyzer(split, config.language, config.stem), config.k1, config.b)
-        return CharacterTfidf(texts, config.ngrams, config.first_mentions, split)
+        if config.method == "tfidf":
+            return CharacterTfidf(texts, config.ngrams, config.first_mentions, split)
+        analyze = Analyzer(split, config.language, config.stem)
+        return Bm25(texts, analyze, config.k1, config.b) if config.method == "bm25" else Coverage(texts, analyze)
 
     def _texts(self, drafts: list[Draft]) -> list[str]:
         return [plain_text(draft, by_spaces=self.config.tokenizer == "simple") for draft in drafts]

@@ -40,6 +40,28 @@ class Bm25:
         return index
 
 
+class Coverage:
+    """The share of an item's words that the query has, each weighted by its inverse document frequency."""
+
+    def __init__(self, items: list[str], analyze: Analyzer) -> None:
+        from sklearn.feature_extraction.text import CountVectorizer
+
+        self.analyze, self.vectorizer = analyze, CountVectorizer(analyzer=list, binary=True, dtype=np.float32)
+        self.items = self.vectorizer.fit_transform([*analyze(items), ["_"]])[:-1]  # it refuses to have no words
+        self.pool_shares = lru_cache(1)(self._shares)
+
+    def against(self, queries: list[str]) -> Similarity:
+        words = self.vectorizer.transform(self.analyze(queries))
+        return lambda rows, pool: (words[rows] @ self.pool_shares(pool.start, pool.stop)).toarray()
+
+    def _shares(self, start: int, stop: int) -> Any:
+        """Each word's share of each item: [words, items]. Some weight is held back, so that a rare word counts more."""
+        items = self.items[start:stop]
+        _, words, frequencies = np.unique(items.indices, return_inverse=True, return_counts=True)
+        items.data = np.log((1 + stop - start) / frequencies[words]).astype(np.float32)
+        return items.multiply(1 / (1 + np.asarray(items.sum(1)))).T.tocsr()
+
+
 class CharacterTfidf:
     def __init__(
         self, items: list[str], ngrams: tuple[int, int], first_mentions: bool = False, split: Splitter = unicode_words

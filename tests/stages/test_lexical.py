@@ -53,3 +53,13 @@ def test_search_by_blocks_is_exact(monkeypatch):
     pd.testing.assert_series_equal(scores.pairs["item"], pd.Series(best.indices.flatten(), name="item", dtype="int32"))
     np.testing.assert_allclose(scores.pairs["probability"], best.values.flatten(), rtol=1e-5)
     np.testing.assert_allclose(scores.outputs["rest"], 1 - best.values.sum(1), atol=1e-5)
+
+
+def test_coverage_is_the_share_of_an_items_words_by_their_rarity_in_its_own_pool():
+    index = Coverage(["red fox", "red red hen", "", "fox"], Analyzer(unicode_words, "english", stem=True))
+    similarity = index.against(["the foxes and a fox, red or blue", "hen", ""])
+    red, rare = np.log(4 / 2), np.log(4 / 1)
+    whole = 1 + red + rare
+    expected = [[(red + rare) / whole, red / whole, 0], [0, rare / whole, 0], [0, 0, 0]]
+    np.testing.assert_allclose(similarity(slice(0, 3), slice(0, 3)), expected, rtol=1e-6)
+    np.testing.assert_allclose(similarity(slice(0, 1), slice(3, 4)), [[np.log(2) / (1 + np.log(2))]], rtol=1e-6)
