@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from rankstack.commands.plan import plan
     from rankstack.commands.predict import predict
     from rankstack.commands.run import run
+    from rankstack.commands.tune import tune
     from rankstack.commands.verify import verify
     from rankstack.core.errors import UserError
 
@@ -28,6 +29,7 @@ __all__ = [
     "plan",
     "predict",
     "run",
+    "tune",
     "verify",
 ]
 

@@ -78,6 +78,19 @@ def compare(
 
 
 @app.command()
+def tune(
+    source: Annotated[str, typer.Argument(help="The folder of a run, or a recipe that has a search section.")],
+    overrides: Overrides = None,
+    output: Annotated[
+        list[Path] | None,
+        typer.Option("--output", "-o", help="A .csv table; for a run a .html report, and for a recipe a .yaml file."),
+    ] = None,
+) -> None:
+    """Fit a run to predict_budget=TIME, or search a recipe for train_budget=TIME. Also errors=true, curve=true."""
+    print(rankstack.tune(source, *overrides or (), output=output or (), started=STARTED))
+
+
+@app.command()
 def export(
     run: SavedRun,
     bundle: Annotated[Path, typer.Argument(help="The folder to write.")],

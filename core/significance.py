@@ -11,6 +11,7 @@ from rankstack.core.arrays import Array
 FEWEST_GROUPS = 5  # with fewer, the error is a guess, and Student's t can reach past the metric's own range
 MANY_GROUPS = 20
 SIGNIFICANCE, SHRINKAGE = 0.05, 0.1  # one-sided levels
+SIGN_FLIPS = 1000
 
 
 def effective_groups(weights: Array, groups: Array) -> float:
@@ -28,6 +29,25 @@ def capped(weights: Array, groups: Array) -> Array:
     return np.asarray(weights * (cap / by_group.transform("sum").clip(lower=cap)).to_numpy())
 
 
+def significant_gains(differences: Array, weights: Array, groups: Array) -> Array:
+    """Which of many systems beat one baseline, given their paired `differences`: [systems, units].
+
+    The best of many will look good by luck, so each has to beat what the best would reach if groups' gains had random
+    signs. That is Westfall and Young's max-t test, which is far less strict than Bonferroni's for like systems.
+    """
+    groups = _clusters(groups)
+    sums = pd.DataFrame((differences * capped(weights, groups)).T).groupby(groups).sum().to_numpy()  # [groups, systems]
+    scaled = sums / np.linalg.norm(sums, axis=0).clip(1e-12)
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], (SIGN_FLIPS, len(sums)))
+    by_luck = np.quantile((signs @ scaled).max(1, initial=0), 1 - SIGNIFICANCE)
+    return np.asarray(scaled.sum(0) > by_luck + 1e-9)
+
+
+def _clusters(groups: Array) -> Array:
+    """Where there are too few groups to tell an error from, each row counts as one."""
+    return groups if len(pd.unique(groups)) >= FEWEST_GROUPS else np.arange(len(groups))
+
+
 @dataclass(frozen=True)
 class Gain:
     """A weighted mean of paired differences, with its cluster-robust standard error."""
@@ -38,11 +58,9 @@ class Gain:
 
     @classmethod
     def of(cls, differences: Array, weights: Array, groups: Array) -> Self:
-        """Where there are too few `groups` to tell an error from, each row counts as one."""
         if weights.sum() <= 0:
             return cls(0, np.inf, 0)
-        if len(pd.unique(groups)) < FEWEST_GROUPS:
-            groups = np.arange(len(groups))
+        groups = _clusters(groups)
         weights = capped(weights, groups)
         mean = np.average(differences, weights=weights)
         residuals = pd.Series((differences - mean) * weights).groupby(groups).sum().to_numpy()

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, Union, get_args, get_origin
 
 from rankstack.commands.plan import PlanConfig
 from rankstack.commands.predict import PredictConfig
+from rankstack.commands.tune import TuneConfig
 from rankstack.core.settings import nested_schema
 from rankstack.heads.losses import RankingLoss
 from rankstack.recipes import registry
@@ -78,6 +79,7 @@ def main():
     print(OPENING, section("## Recipe", Recipe, pending), sep="")
     print(section("## Predict", PredictConfig, pending))
     print(section("## Plan", PlanConfig, pending))
+    print(section("## Tune", TuneConfig, pending))
     print(section("## Study", StudyConfig, pending))
     for name in sorted(registry.names("tasks")):
         print(section(f"## Task {name}", registry.task_class(name).Config, pending))

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -232,8 +232,15 @@ class Verdict(NamedTuple):
         return cls(pd.concat(pairs), None if outputs[0] is None else pd.concat(outputs))
 
 
+ScoreScope = Literal["pair", "query", "siblings"]
+
+
 class Reranker(Head[SettingsT]):
     """Rescores an earlier stage's best items."""
+
+    score_scope: ClassVar[ScoreScope] = "siblings"
+    """What a score depends on: its pair alone, the query's other candidates too, or its siblings' as well. `tune`
+    can try other depths only for the first, and gates for the first two."""
 
     @abstractmethod
     def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict:

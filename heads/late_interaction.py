@@ -56,6 +56,7 @@ class Chunk(NamedTuple):
 
 class LateInteraction(Reranker[LateInteractionConfig]):
     Config = LateInteractionConfig
+    score_scope = "pair"
 
     def __init__(self, config: LateInteractionConfig, setup: Setup) -> None:
         super().__init__(config, setup)

@@ -52,6 +52,7 @@ class ListwiseConfig(PromptedConfig):
 class Listwise(PromptedReranker[ListwiseConfig]):
     Config = ListwiseConfig
     version = 2
+    score_scope = "query"
 
     def __init__(self, config: ListwiseConfig, setup: Setup) -> None:
         super().__init__(config, setup)

@@ -89,6 +89,7 @@ class PairwiseConfig(PromptedConfig, PassagesConfig):
 class Pairwise(PromptedReranker[PairwiseConfig]):
     Config = PairwiseConfig
     version = 3
+    score_scope = "pair"
 
     def __init__(self, config: PairwiseConfig, setup: Setup) -> None:
         super().__init__(config, setup)

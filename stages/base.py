@@ -34,6 +34,7 @@ from rankstack.core.settings import Affects, Settings, Share
 from rankstack.core.shard import Shard
 from rankstack.core.task import Task
 from rankstack.core.templates import Template
+from rankstack.heads.base import ScoreScope
 from rankstack.trainers.config import TrainConfig
 
 Output = Scores | Field
@@ -153,6 +154,9 @@ class Job:
 
 
 class Model(ABC):
+    def prepare(self, data: RankingSet) -> None:  # noqa: B027 - few models need it
+        """Do now what work on a shared catalogue its first call would, so that this isn't timed as scoring."""
+
     def survey(self, shards: Iterator[Shard]) -> None:  # noqa: B027 - few models need it
         """Look over a whole data set before its shards are scored."""
 
@@ -372,12 +376,21 @@ class Stage(AppliedStage[ConfigT]):
         return bool(getattr(self.config, "keep_vectors", False))
 
     @property
+    def is_replayable(self) -> bool:
+        """Whether its final model is cheap, reads only scores, and gives out-of-fold ones for a training row."""
+        return False
+
+    @property
     def overrules_validation(self) -> bool:
         """Whether the user has told it something about the test set that validation can't confirm."""
         return False
 
 
 class RerankStage(Stage[ConfigT]):
+    @property
+    def score_scope(self) -> ScoreScope:
+        return "siblings"
+
     @property
     def fallback(self) -> Fallback:
         return lambda queries, best_so_far: best_so_far().select(queries).passed_on()

@@ -71,7 +71,7 @@ class BlendConfig(RecallConfig):
 
     @property
     def weighted_inputs(self) -> list[tuple[str, float]]:
-        """An input of weight 0 is left out whole, so that it adds no candidates either."""
+        """An input of weight 0 is left out whole: it adds no candidates, and needn't run."""
         weights = self.weights if self.weights and self.weights != "auto" else [1.0] * len(self.inputs)
         return [(name, weight) for name, weight in zip(self.inputs, weights, strict=True) if weight]
 
@@ -83,7 +83,7 @@ class Blend(Stage[BlendConfig]):
 
     @property
     def inputs(self) -> list[str]:
-        return self.config.inputs
+        return [name for name, _ in self.config.weighted_inputs]
 
     @property
     def weighs(self) -> list[str]:
@@ -100,6 +100,10 @@ class Blend(Stage[BlendConfig]):
     @property
     def fit_inputs(self) -> list[str]:
         return []
+
+    @property
+    def is_replayable(self) -> bool:
+        return not (self.config.unseen or self.vector_inputs)
 
     @property
     def overrules_validation(self) -> bool:

@@ -71,6 +71,10 @@ class Gbdt(FusionStage[GbdtConfig]):
     def training_sets(self) -> list[str]:
         return [TRAIN]
 
+    @property
+    def is_replayable(self) -> bool:
+        return True
+
     def templates(self) -> Templates:
         return [(Template(f"{{{field}}}", "item"), ("item", "query")) for field in self.config.lengths]
 

@@ -124,6 +124,9 @@ class LexicalModel(Model):
         self.config, self.temperature = config, temperature
         self.index = PerCatalogue(self._index)
 
+    def prepare(self, data: RankingSet) -> None:
+        self.index(data)
+
     def __call__(self, shard: Shard) -> Scores:
         data = shard.data
         drafts = Template(self.config.query, "query").drafts(data, data.queries.index)

@@ -22,7 +22,7 @@ from rankstack.core.progress import say
 from rankstack.core.settings import Affects
 from rankstack.core.shard import Shard
 from rankstack.core.spreadsheets import write_csv
-from rankstack.heads.base import Head, HeadConfig, Reranker, Retriever, Setup, TextHeadConfig
+from rankstack.heads.base import Head, HeadConfig, Reranker, Retriever, ScoreScope, Setup, TextHeadConfig
 from rankstack.heads.losses import RankingLoss, Softmax
 from rankstack.heads.passages import PassagesConfig
 from rankstack.stages.base import (
@@ -37,7 +37,7 @@ from rankstack.stages.base import (
     Templates,
 )
 from rankstack.stages.common.cut_texts import mention_cut_texts
-from rankstack.stages.common.head_models import Recall, Rerank
+from rankstack.stages.common.head_models import PassOn, Recall, Rerank
 from rankstack.stages.common.training import train_and_save
 from rankstack.trainers.config import TrainConfig
 from rankstack.trainers.folds import first_groups
@@ -146,7 +146,8 @@ class NeuralStage(Stage[NeuralT]):
         config: object = self.config
         if self.config.train and self.config.train.vetoes and not self.head.needs_answer:
             raise UserError("it trains on its input's top items as they stand, so it takes no veto.")
-        if isinstance(config, TextHeadConfig) and (checkpoint := self._first_checkpoint()):
+        is_at_hand = self.backbone and self.backbone.is_pinned  # else `check_environment` says what is wrong
+        if isinstance(config, TextHeadConfig) and is_at_hand and (checkpoint := self._first_checkpoint()):
             mention_cut_texts(self.name, data, config, checkpoint)
 
     def check_environment(self) -> None:
@@ -251,6 +252,14 @@ class RerankerStage(NeuralStage[RerankerConfig], RerankStage[RerankerConfig]):
     @property
     def learns_from_scores(self) -> list[str]:
         return [*([self.config.input] if self.config.reads_prior else []), *self.config.stages_read()]
+
+    @property
+    def score_scope(self) -> ScoreScope:
+        scope: ScoreScope = getattr(self.head, "score_scope", "siblings")
+        return scope
+
+    def load(self, folder: Path, runtime: Runtime) -> Model:
+        return PassOn(self.config.input) if self.config.gate == 0 else super().load(folder, runtime)
 
     def model(self, head: Reranker[Any], folder: Path | None = None) -> Rerank:
         return Rerank(head, self.config, self.config.input)

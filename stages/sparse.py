@@ -76,6 +76,9 @@ class SparseModel(Model):
 
         return search(data, similarity, self.config.temperature, self.config.listed(data))
 
+    def prepare(self, data: RankingSet) -> None:
+        self.index(data)
+
     def save_catalogue_work(self, data: RankingSet, folder: Path) -> None:
         if data.shared:
             with replacing(folder / _index_file(data)) as temporary, temporary.open("wb") as file:

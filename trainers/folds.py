@@ -20,6 +20,8 @@ class Split(Settings):
     folds: Annotated[int, Field(ge=2)] = 5
     holdout: bool = False
     """Validate on fold 0 alone, so that each stage trains once."""
+    train_share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Train on this share of the groups, and still validate on all. A GBDT keeps all of its rows."""
     file: Location | None = None
     """[Your own folds](recipes.md#your-own-folds): a table of `query_id` and `fold`, such as a run's `folds.csv`."""
 

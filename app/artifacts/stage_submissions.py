@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 
 from rankstack.artifacts.saved_run import SavedRun
-from rankstack.core.data import SIDES, RankingSet
+from rankstack.artifacts.submission import from_id_columns
+from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
-from rankstack.core.scores import PAIR_TYPES, Scores
+from rankstack.core.scores import Scores
 from rankstack.core.task import Task
 from rankstack.pipeline.datasets import TEST
 from rankstack.recipes.schema import SAMPLE
@@ -41,11 +41,7 @@ def _test_set(run: SavedRun, task: Task[Any], pairs: pd.DataFrame, data: Path | 
     return task.read_test(path)
 
 
-def _scores(pairs: pd.DataFrame, test: RankingSet) -> Scores:
-    """The inverse of `id_columns`."""
-    keys = {side: pd.Index(test.table(side)["id"]).get_indexer(pairs[f"{side}_id"]) for side in SIDES}
-    if min(each.min() for each in keys.values()) < 0 or len(np.unique(keys["query"])) < len(test.queries):
+def _scores(table: pd.DataFrame, test: RankingSet) -> Scores:
+    if (scores := from_id_columns(table, test)) is None:
         raise UserError("the test data is not what the run scored. Give that as data=DIR, or name its submission.")
-    pairs = pairs.assign(**keys).sort_values(["query", "rank"])
-    scores = Scores.listed(pairs[list(PAIR_TYPES)])
-    return scores.with_outputs(pairs.groupby("query")[["position"]].first()) if "position" in pairs else scores
+    return scores

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 
 from rankstack.core.data import SIDES, RankingSet
@@ -28,3 +29,20 @@ def id_columns(data: RankingSet, scores: Scores) -> dict[str, Any]:
     ids = {f"{side}_id": data.table(side)["id"].array.take(data.rows(side, pairs.pop(side))) for side in SIDES}
     outputs = {name: scores.segments.spread(column.to_numpy()) for name, column in scores.outputs.items()}
     return ids | {"rank": scores.ranks.astype("int32")} | pairs | outputs
+
+
+def from_id_columns(table: pd.DataFrame, data: RankingSet) -> Scores | None:
+    """The inverse of `id_columns`. None unless the table ranks all the queries of `data`, and nothing else."""
+    keys = {}
+    for side in SIDES:
+        rows = pd.Index(data.table(side)["id"]).get_indexer(table[f"{side}_id"])
+        if (rows < 0).any():
+            return None
+        keys[side] = data.table(side).index.to_numpy()[rows]
+    pairs = table.loc[:, "score":"rest"].drop(columns="rest").assign(**keys)  # `rest` is the first of the outputs
+    order = np.lexsort((table["rank"], keys["query"]))
+    scores = Scores.listed(pairs[[*SIDES, *pairs.columns.drop(list(SIDES))]], order)
+    if len(scores.outputs) < len(data.queries):
+        return None
+    outputs = table.loc[:, "rest":].drop(columns="fold", errors="ignore").iloc[order[scores.segments.starts]]
+    return scores.with_outputs(outputs.set_axis(scores.outputs.index))

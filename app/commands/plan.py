@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 
 from rankstack.core.data import RankingSet
 from rankstack.core.errors import UserError
-from rankstack.core.settings import Settings, parse
+from rankstack.core.settings import Settings
 from rankstack.core.units import human_duration, human_size
 from rankstack.pipeline.cache import Cache
 from rankstack.pipeline.datasets import TrainingData
@@ -54,11 +54,7 @@ def plan(recipe: loader.Source, *overrides: str, probe: bool = False, **settings
         recipe, overrides, settings: As for `run`, and any of `PlanConfig`.
         probe: Load each model and time a few steps, to project how long the run would take.
     """
-    own = PlanConfig.model_fields.keys()
-    given = loader.read_overrides(overrides, settings)
-    config = parse(PlanConfig, {key: given[key] for key in own & given.keys()})
-    others = [each for each in overrides if each.partition("=")[0] not in own]
-    settings = {key: value for key, value in settings.items() if key not in own}
+    config, others, settings = loader.take_own(PlanConfig, overrides, settings)
     graph, problems = pin_models(Graph(Recipe.load(recipe, others, settings)))
     loaded = graph.recipe
     lacking = list(map(str, problems))

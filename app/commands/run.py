@@ -15,13 +15,12 @@ from rankstack.core.units import human_duration
 from rankstack.pipeline.cache import Cache
 from rankstack.pipeline.datasets import TrainingData
 from rankstack.pipeline.fit import Fitting
-from rankstack.pipeline.frames import save_tables
+from rankstack.pipeline.frames import load_with_tables
 from rankstack.pipeline.indexes import build_indexes
 from rankstack.pipeline.peak_memory import first_gpu_bytes, resident_bytes
-from rankstack.pipeline.validate import Validation, validate
+from rankstack.pipeline.validate import choose_stage, validate
 from rankstack.recipes import loader
 from rankstack.recipes.graph import Graph
-from rankstack.recipes.model_versions import pin_models
 from rankstack.recipes.schema import Recipe
 from rankstack.reports.display import Block, Displayed
 
@@ -82,14 +81,7 @@ def run(recipe: loader.Source, *overrides: str, **settings: Any) -> Run:
         settings: The same as Python values, such as `data=folder` or `split={"folds": 3}`. `data` may also be the
             task's tables by name, as in `data={"queries": DataFrame, "items": DataFrame}`.
     """
-    tables = None
-    if isinstance(recipe, Mapping) and isinstance(recipe.get("data"), Mapping):
-        recipe, tables = {**recipe, "data": None}, recipe["data"]
-    if isinstance(settings.get("data"), Mapping):
-        settings, tables = settings | {"data": None}, settings["data"]
-    loaded = Recipe.load(recipe, overrides, settings)
-    if tables is not None and loaded.data is None:
-        loaded = loaded.model_copy(update={"data": save_tables(tables, Cache(loaded.cache))})
+    loaded = load_with_tables(recipe, overrides, settings)
     source = None if isinstance(recipe, Mapping) else loader.locate(recipe)
     return run_recipe(loaded, loaded.output or loader.default_output(recipe), source)
 
@@ -101,14 +93,10 @@ def run_recipe(recipe: Recipe, folder: Path, source: Path | None) -> Run:
     Cache(recipe.cache).check_writable()
     if recipe.runtime.trackers:
         check_writable(recipe.runtime.log_dir, "runtime.log_dir")
-    recipe.runtime.check_machine()
-    data = TrainingData(graph)
-    test = data.read_test()
+    data = TrainingData.ready_to_train(graph)
+    graph, test = data.graph, data.read_test()
     if not (test or data.has_labels):
         raise UserError(f"{recipe.data_path} has neither labels to validate on nor test queries to rank.")
-    graph, problems = pin_models(data.graph)
-    if problems:
-        raise problems[0]
     inputs = [
         *([source.absolute()] if source else []),
         *inputs_of(graph.recipe.values(), recipe.plugin.submission_name),
@@ -125,29 +113,5 @@ def run_recipe(recipe: Recipe, folder: Path, source: Path | None) -> Run:
                 build_indexes(fitting, name, test)  # now, while its model is loaded
                 if test:
                     fitting.scoring.outputs(name, test)
-        metrics = record(fitting, test, validations, _choose(graph, validations), folder, inputs)
+        metrics = record(fitting, test, validations, choose_stage(graph, validations), folder, inputs)
     return Run(folder, folder / recipe.plugin.submission_name if test else None, metrics)
-
-
-def _choose(graph: Graph, validations: dict[str, Validation]) -> str:
-    """The stage to submit: the best of those that a paired test over groups favours to the stages that they read."""
-    if named := graph.recipe.until or graph.recipe.submit:
-        return named
-    if not validations:
-        return graph.predictors[-1]
-    choices = [name for name in graph.predictors if name in validations]
-    priors = {name for name in choices if graph.rankers[name].overrules_validation}
-    choices = [name for name in choices if priors.intersection(graph.cascade(name))] or choices
-
-    def best(names: list[str]) -> str:
-        return max(reversed(names), key=lambda name: validations[name].metric)
-
-    proven: list[str] = []
-    for name in choices:
-        earlier = [each for each in graph.cascade(name) if each in proven]
-        if not earlier or validations[name].gain_over(validations[best(earlier)]).is_significant:
-            proven.append(name)
-    chosen, highest = best(proven), best(choices)
-    if (gain := validations[highest].metric - validations[chosen].metric) > 0:
-        say(f"'{highest}' validated {gain:.4f} above '{chosen}', which could be chance. To submit it: submit={highest}")
-    return chosen

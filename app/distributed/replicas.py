@@ -52,6 +52,11 @@ class Replicas(Model):
         recipes = [own.values() | {"cache": str(cache)} for cache in caches for _ in range(per_machine)]
         self._ask(_load, [(values, stage.name, folder.absolute()) for values in recipes])
 
+    def prepare(self, data: RankingSet) -> None:
+        if self.count > 1:
+            self._share_catalogue(data)
+        self._use("prepare", [(data,)] * self.count)
+
     def __call__(self, shard: Shard) -> Output:
         if shard.data.shared and self.count > 1:
             self._share_catalogue(shard.data)

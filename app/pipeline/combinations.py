@@ -1,5 +1,6 @@
 """Learns, from out-of-fold scores, how each stage's scores are combined with its inputs'."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -46,17 +47,8 @@ class Combinations:
         return Combination.fit([each for fold in folds for each in self.samples(name, fold, left_out)])
 
     def _cross_validated(self, name: str, fold: int, left_out: int | None) -> Combiner:
-        """Inside the only fold that there is, each group gets weights that were learnt from others."""
-        groups = self.parts[fold].data.queries["group"].drop_duplicates()
-        count = min(INNER_FOLDS, len(groups))
-        inner = pd.Series(assign_folds(groups, count) if count > 1 else 0, groups)
-
-        def of_fold(rankings: Rankings, number: int, inside: bool = True) -> Rankings:
-            return rankings.select((rankings.data.queries["group"].map(inner) == number).to_numpy() == inside)
-
-        samples = self.samples(name, fold, left_out)
-        fitted = [Combination.fit([of_fold(each, n, inside=False) for each in samples]) for n in range(count)]
-        return lambda rankings: Scores.concat([each(of_fold(rankings, n)) for n, each in enumerate(fitted)])
+        """Inside the only fold that there is."""
+        return cross_validated(self.samples(name, fold, left_out), self.parts[fold].data.queries["group"])
 
     def _samples(self, name: str, fold: int, left_out: int | None) -> list[Rankings]:
         part = self.parts[fold]
@@ -67,3 +59,16 @@ class Combinations:
                 share = most * queries / len(part.data.queries) / max(rankings.own.pairs["rescored"].sum(), 1)
                 samples.append(rankings.select(rankings.data.thinned(share)) if share < 1 else rankings)
         return samples
+
+
+def cross_validated(samples: Sequence[Rankings], groups: pd.Series) -> Combiner:
+    """Gives each of the `groups` weights that were learnt from the others' `samples`."""
+    groups = groups.drop_duplicates()
+    count = min(INNER_FOLDS, len(groups))
+    inner = pd.Series(assign_folds(groups, count) if count > 1 else 0, groups)
+
+    def of_fold(rankings: Rankings, number: int, inside: bool = True) -> Rankings:
+        return rankings.select((rankings.data.queries["group"].map(inner) == number).to_numpy() == inside)
+
+    fitted = [Combination.fit([of_fold(each, n, inside=False) for each in samples]) for n in range(count)]
+    return lambda rankings: Scores.concat([each(of_fold(rankings, n)) for n, each in enumerate(fitted)])

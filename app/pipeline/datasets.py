@@ -21,6 +21,7 @@ from rankstack.core.templates import Template
 from rankstack.pipeline.duplicates import find_duplicates
 from rankstack.recipes import external_sets
 from rankstack.recipes.graph import Graph
+from rankstack.recipes.model_versions import pin_models
 from rankstack.recipes.schema import error_context
 from rankstack.stages.base import ROWS, TRAIN
 from rankstack.trainers.folds import assign_folds, first_groups, read_folds
@@ -102,6 +103,15 @@ class TrainingData:
                 rows = self._added(name, external_sets.with_item_text(rows, self.item_text))
                 self.sets[name] = Part.of(f"set {name}", rows, is_training=True)
         self.sets_with_duplicates = {name for name, part in self.sets.items() if "source_folds" in part.data.queries}
+
+    @classmethod
+    def ready_to_train(cls, graph: Graph) -> Self:
+        """With the models of its `graph` pinned. It refuses a machine that lacks any of what the run needs."""
+        graph.recipe.runtime.check_machine()
+        graph, problems = pin_models(graph)
+        if problems:
+            raise problems[0]
+        return cls(graph)
 
     def read_test(self) -> Part | None:
         task, path = self.recipe.plugin, self.recipe.data_path

@@ -86,13 +86,14 @@ class Fitting(Models):
     def job(self, name: str, left_out: LeftOut, work: Path, start: Fitted | None = None) -> Job:
         """What a model trains on. Everything that it reads is computed first."""
         start, shards = start or self._start(name, left_out), self._shards(name, left_out)
+        masks = (self.folds.may_train(name, part, part.data, left_out) for part in self._parts(name, left_out))
         validation = None
         if self.graph.stages[name].watches_validation and (fold := self.folds.watched(name, left_out)) is not None:
             validation = self.scoring.inputs(name, self.data.folds[fold], for_training=True)(0)
         return Job(
             title=f"{name}, fold {' and '.join(map(str, left_out))}" if left_out else name,
             shards=shards,
-            size=sum(int(self.folds.may_train(part.data, left_out).sum()) for part in self._parts(name, left_out)),
+            size=sum(int(mask.sum()) for mask in masks),
             trial_share=self.data.trial_share,
             validation=validation,
             start=start.folder() if start else None,
@@ -128,7 +129,7 @@ class Fitting(Models):
         def shards() -> Iterator[Shard]:
             for part, read in readers.items():
                 for shard in map(read, range(len(part.shards))):
-                    allowed = self.folds.may_train(shard.data, left_out)
+                    allowed = self.folds.may_train(name, part, shard.data, left_out)
                     if allowed.any():
                         yield shard if allowed.all() else shard.select(allowed)
 
@@ -163,7 +164,8 @@ class Fitting(Models):
         def row_key(part: Part) -> object:
             reads = self.folds.training_reads(name, left_out, part).items()
             scores = [self.scoring.output_keys(*read, for_training=True, with_hardware=False) for read in reads]
-            return part.key, self.graph.stages[name].learns_labels and part.label_key, scores
+            labels = self.graph.stages[name].learns_labels and part.label_key
+            return part.key, labels, scores, self.folds.train_share(name, part)
 
         return list(map(row_key, self._parts(name, left_out)))
 
@@ -189,7 +191,11 @@ class Fitting(Models):
         result.mkdir()
         with error_context(f"stages.{name}"):
             if stage.training_sets and not job.size:
-                raise UserError("no rows are left to train on, since all repeat or were made from the validation fold.")
+                cause = "all repeat or were made from the validation fold"
+                is_thinned = self.folds.split.train_share < 1
+                raise UserError(
+                    f"no rows are left to train on, since {'split.train_share is too low' if is_thinned else cause}."
+                )
             if stage.training_sets:
                 say(f"{job.title}: training on {job.size:,} queries")
             if not stage.distributes:

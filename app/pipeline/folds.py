@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 
 from rankstack.core.arrays import Array
-from rankstack.core.data import RankingSet
+from rankstack.core.data import RankingSet, fixed_share
 from rankstack.core.errors import UserError
 from rankstack.pipeline.datasets import Part
 from rankstack.recipes.graph import Graph
@@ -77,9 +77,14 @@ class Folds:
         folds = self.out_of_fold(name) if name in self.graph.fusions else range(self.split.folds)
         return [fold for fold in folds if fold not in left_out]
 
-    @staticmethod
-    def may_train(data: RankingSet, left_out: LeftOut) -> Array:
-        """A mask of the added rows that neither repeat a query of these folds nor were made from one."""
+    def train_share(self, name: str, part: Part) -> float:
+        """Of the part's groups. A fusion trains on the validation rows, which are never thinned."""
+        return 1 if part.fold is None or name in self.graph.fusions else self.split.train_share
+
+    def may_train(self, name: str, part: Part, data: RankingSet, left_out: LeftOut) -> Array:
+        """A mask of these rows of the part. An added row mustn't repeat a query of those folds, or be made from one."""
+        if (share := self.train_share(name, part)) < 1:
+            return fixed_share(data.queries["group"], share)
         if not left_out or "source_folds" not in data.queries:
             return np.ones(len(data.queries), bool)
         folds = data.queries["source_folds"].str.split().explode().dropna().astype(int)

@@ -1,6 +1,6 @@
 """Data that comes as DataFrames. It is saved as a data folder in the cache, so that a task reads it as any other."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +11,24 @@ from rankstack.core.errors import UserError
 from rankstack.core.files import digest
 from rankstack.core.tables import as_storable
 from rankstack.pipeline.cache import Cache
+from rankstack.recipes import loader
+from rankstack.recipes.schema import Recipe
 
 
-def save_tables(tables: Mapping[str, Any], cache: Cache) -> Path:
+def load_with_tables(source: loader.Source, overrides: Sequence[str], settings: Mapping[str, Any]) -> Recipe:
+    """As `Recipe.load`, where `data` may also be the task's tables by name."""
+    tables = None
+    if isinstance(source, Mapping) and isinstance(source.get("data"), Mapping):
+        source, tables = {**source, "data": None}, source["data"]
+    if isinstance(settings.get("data"), Mapping):
+        settings, tables = {**settings, "data": None}, settings["data"]
+    recipe = Recipe.load(source, overrides, settings)
+    if tables is None or recipe.data is not None:
+        return recipe
+    return recipe.model_copy(update={"data": _save_tables(tables, Cache(recipe.cache))})
+
+
+def _save_tables(tables: Mapping[str, Any], cache: Cache) -> Path:
     """Each table becomes the file of its name."""
     for name, table in tables.items():
         if not (isinstance(name, str) and name.isidentifier() and isinstance(table, pd.DataFrame)):

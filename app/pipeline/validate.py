@@ -1,5 +1,6 @@
-"""Measures a stage on the validation folds."""
+"""Measures each stage on the validation folds, and chooses the one to submit."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -8,11 +9,13 @@ import pandas as pd
 
 from rankstack.core.data import RankingSet
 from rankstack.core.metrics import ideal_ranks, label_ranks, pooled
+from rankstack.core.progress import say
 from rankstack.core.scores import Scores
 from rankstack.core.significance import Gain
 from rankstack.core.task import Task
 from rankstack.core.templates import Template, plain_text
 from rankstack.pipeline.fit import Fitting
+from rankstack.recipes.graph import Graph
 from rankstack.stages.mixing import floored_log_probability
 
 RECALL_DEPTHS = (1, 3, 5, 10, 25, 50, 100)
@@ -119,3 +122,27 @@ def _about_queries(data: RankingSet, seen_items: Any) -> pd.DataFrame:
     if not data.shared:
         return about
     return about.assign(seen=data.labels["item"].isin(seen_items).groupby(data.labels["query"]).any())
+
+
+def choose_stage(graph: Graph, validations: Mapping[str, Validation], quietly: bool = False) -> str:
+    """The stage to submit: the best of those that a paired test over groups favours to the stages that they read."""
+    if named := graph.recipe.until or graph.recipe.submit:
+        return named
+    if not validations:
+        return graph.predictors[-1]
+    choices = [name for name in graph.predictors if name in validations]
+    priors = {name for name in choices if graph.rankers[name].overrules_validation}
+    choices = [name for name in choices if priors.intersection(graph.cascade(name))] or choices
+
+    def best(names: list[str]) -> str:
+        return max(reversed(names), key=lambda name: validations[name].metric)
+
+    proven: list[str] = []
+    for name in choices:
+        earlier = [each for each in graph.cascade(name) if each in proven]
+        if not earlier or validations[name].gain_over(validations[best(earlier)]).is_significant:
+            proven.append(name)
+    chosen, highest = best(proven), best(choices)
+    if (gain := validations[highest].metric - validations[chosen].metric) > 0 and not quietly:
+        say(f"'{highest}' validated {gain:.4f} above '{chosen}', which could be chance. To submit it: submit={highest}")
+    return chosen

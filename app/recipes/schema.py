@@ -19,6 +19,7 @@ from rankstack.core.task import Task
 from rankstack.heads.losses import RankingLoss
 from rankstack.recipes import loader, registry
 from rankstack.recipes.external_sets import ExternalSet, ItemText
+from rankstack.recipes.search_space import Choices, by_dotted_key
 from rankstack.stages.base import TRAIN, StageConfig
 from rankstack.trainers.folds import Split
 
@@ -61,6 +62,8 @@ class Recipe(Settings):
     """Also report the metric reweighted to this share of unseen labels."""
     vars: dict[str, Any] = Field(default_factory=dict)
     """Values to use elsewhere as `${vars.name}`."""
+    search: Annotated[dict[str, Choices], BeforeValidator(by_dotted_key)] = Field(default_factory=dict)
+    """[What `tune` may try](tuning.md#searching-a-recipe), by key: a list of values, or a range."""
     sets: dict[str, ExternalSet] = Field(default_factory=dict)
     """External training sets, by name."""
     item_text: dict[str, ItemText] = Field(default_factory=dict)
@@ -121,8 +124,8 @@ class Recipe(Settings):
         return path
 
     def values(self) -> loader.Values:
-        """Everything resolved, as plain values. The variables have done their work, and are left out."""
-        return self.model_dump(mode="json", exclude={"vars"})
+        """Everything resolved, as plain values. The variables have done their work, and `search` may name them."""
+        return self.model_dump(mode="json", exclude={"vars", "search"})
 
     def component_names(self) -> set[str]:
         """Of its task, its kinds of stage and its losses."""

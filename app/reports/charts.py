@@ -39,6 +39,18 @@ def quality_and_cost(points: Mapping[str, tuple[float, float]], metric: str) -> 
     return image[0]
 
 
+def frontier(points: pd.DataFrame, metric: str) -> str:
+    """From rows of `seconds` and `value`, which say whether they are `on_frontier`, `chosen` or the run `as_it_is`."""
+    with _chart() as (axes, image):
+        axes.plot("seconds", "value", ".", data=points, color=FAINT, markersize=4)
+        axes.step("seconds", "value", data=points[points["on_frontier"]], where="post", color=ACCENT, linewidth=1.3)
+        axes.plot("seconds", "value", "s", data=points[points["as_it_is"]], color=INK, markersize=7)
+        axes.plot("seconds", "value", "*", data=points[points["chosen"]], color="C1", markersize=11)
+        names = ["tried", "frontier", "the run as it is", "chosen"]
+        _finish(axes, "seconds to predict", metric, names, axes.lines, logarithmic=True)
+    return image[0]
+
+
 def curves(lines: Mapping[str, pd.Series], across: str, up: str, depths: bool = False) -> str:
     with _chart() as (axes, image):
         for number, line in enumerate(lines.values()):

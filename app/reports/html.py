@@ -22,13 +22,18 @@ MOST_SLICES, MOST_FEATURES, POINTS_A_CURVE = 8, 12, 200
 
 
 def render(
-    table: list[dict[str, str]], notes: list[str], systems: Sequence[System], failures: Mapping[str, str]
+    table: list[dict[str, str]],
+    notes: list[str],
+    systems: Sequence[System],
+    failures: Mapping[str, str],
+    tuning: Mapping[str, Any] | None = None,
 ) -> str:
+    """`tuning` has the `charts` and the `blocks` of a section on what `tune` found."""
     tasks = [
         _task([each for each in systems if each.task == name]) for name in dict.fromkeys(each.task for each in systems)
     ]
     template = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined).from_string(read_text(TEMPLATE))
-    return template.render(table=table, notes=notes, failures=failures, tasks=tasks)
+    return template.render(table=table, notes=notes, failures=failures, tasks=tasks, tuning=tuning)
 
 
 def _task(systems: list[System]) -> dict[str, Any]:

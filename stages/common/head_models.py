@@ -41,6 +41,9 @@ class Recall(HeadModel):
         self.known = ItemVectors(lambda data: self._embed(data, "item"), head.device, folder, config)
         self.item_vectors = PerCatalogue(self.known)
 
+    def prepare(self, data: RankingSet) -> None:
+        self.item_vectors(data)
+
     @torch.no_grad()
     def __call__(self, shard: Shard) -> Scores:
         data = shard.data
@@ -116,3 +119,13 @@ class Rerank(HeadModel):
     def prompts(self, shard: Shard) -> list[Tokens]:
         earlier = shard.inputs[self.earlier]
         return self.head.prompts(shard.data, slates_of(earlier.top(self.config.train_depth).pairs))
+
+
+class PassOn(Model):
+    """Stands in for a reranker whose gate lets no query through, so that its weights needn't be loaded."""
+
+    def __init__(self, earlier: str) -> None:
+        self.earlier = earlier
+
+    def __call__(self, shard: Shard) -> Scores:
+        return shard.inputs[self.earlier].passed_on()

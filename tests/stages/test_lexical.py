@@ -8,8 +8,8 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 from rankstack.core.shard import Shard
 from rankstack.stages.common import search
-from rankstack.stages.common.lexical_indexes import CharacterTfidf
-from rankstack.stages.common.words import simple_words
+from rankstack.stages.common.lexical_indexes import CharacterTfidf, Coverage
+from rankstack.stages.common.words import Analyzer, simple_words, unicode_words
 from rankstack.stages.lexical import LexicalConfig, LexicalModel
 from tests.support.building import catalogue_set, key
 

@@ -25,7 +25,7 @@ PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc i
 # Large, or tied to the image's CUDA. The notebook checks that Kaggle's own versions are within rankstack's ranges.
 IN_THE_IMAGE = {"torch", "numpy", "pandas", "scipy", "scikit-learn", "pyarrow", "catboost", "lightgbm"}
 IN_THE_IMAGE |= {"matplotlib", "omegaconf"}
-ONLY_TO_EXPORT = {"uv"}
+NOT_TO_PREDICT = {"optuna", "uv"}
 VLLM = {12: "vllm<0.20", 13: "vllm>=0.20"}
 
 
@@ -72,7 +72,7 @@ def _requirements(extras: Collection[str]) -> dict[str, str]:
     needed = {}
     for each in map(Requirement, metadata.requires("rankstack") or ()):
         applies = not each.marker or any(each.marker.evaluate({"extra": extra}) for extra in extras)
-        if applies and each.name not in ONLY_TO_EXPORT:
+        if applies and each.name not in NOT_TO_PREDICT:
             each.marker = None
             needed[str(canonicalize_name(each.name))] = str(each)
     return needed
