@@ -72,7 +72,7 @@ class Checkpoint:
     @property
     def family(self) -> Family:
         family = family_of(self.text_architecture)
-        return family._replace(unpads=False) if self.reads_padding else family
+        return family._replace(unpads=None) if self.reads_padding else family
 
     @property
     def language_model_class(self) -> str | None:

@@ -3,14 +3,16 @@
 An architecture that isn't listed runs as transformers runs it. A listed one still has each fast path checked.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+Unpadding = Literal["bert", "modernbert", "mpnet", "deberta"]
 
 
 class Family(NamedTuple):
     packs: bool = False
     """It takes positions from `position_ids` and honours a 4D mask. ALiBi and recurrent models do neither."""
-    unpads: bool = False
-    """Positions enter through the embeddings alone, and attention goes through transformers' interface."""
+    unpads: Unpadding | None = None
+    """The architecture whose layers its own are laid out as, if they can run without padding."""
     reserved_positions: int = 0
     """Positions are counted from the padding id, so this many of `max_position_embeddings` are never used."""
     body: str = "AutoModel"
@@ -18,11 +20,14 @@ class Family(NamedTuple):
 
 
 FAMILIES = {
-    **dict.fromkeys(("bert", "electra"), Family(unpads=True)),
-    **dict.fromkeys(("camembert", "roberta", "xlm-roberta"), Family(unpads=True, reserved_positions=2)),
-    **dict.fromkeys(("data2vec-text", "longformer", "mpnet", "xlm-roberta-xl"), Family(reserved_positions=2)),
+    **dict.fromkeys(("bert", "electra"), Family(unpads="bert")),
+    **dict.fromkeys(("camembert", "roberta", "xlm-roberta"), Family(unpads="bert", reserved_positions=2)),
+    **dict.fromkeys(("data2vec-text", "longformer", "xlm-roberta-xl"), Family(reserved_positions=2)),
     **dict.fromkeys(("gemma", "gemma2", "gemma3_text", "llama", "mistral", "phi3"), Family(packs=True)),
     **dict.fromkeys(("qwen2", "qwen3", "smollm3"), Family(packs=True)),
+    "mpnet": Family(unpads="mpnet", reserved_positions=2),
+    "modernbert": Family(unpads="modernbert"),
+    "deberta-v2": Family(unpads="deberta"),
     "t5": Family(body="T5EncoderModel"),
     "mt5": Family(body="MT5EncoderModel"),
     "umt5": Family(body="UMT5EncoderModel"),

@@ -1,8 +1,9 @@
 """Ranks by shared words (BM25) or shared character n-grams (TF-IDF)."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -28,12 +29,13 @@ from rankstack.stages.base import (
     Stage,
     Templates,
 )
-from rankstack.stages.common.lexical_indexes import Bm25, CharacterTfidf, Coverage
+from rankstack.stages.common.lexical_indexes import Bm25, CharacterTfidf, Coverage, Index
 from rankstack.stages.common.search import PerCatalogue, search
 from rankstack.stages.common.words import LANGUAGES, Analyzer, simple_words, unicode_words
 from rankstack.trainers.linear import fit_linear_softmax
 
-CALIBRATION_QUERIES = 1000
+CALIBRATION_QUERIES = (200, 1000)  # the fewest and the most; between those, as many as make so many pairs
+CALIBRATION_PAIRS = 10_000_000
 CALIBRATION_DEPTH = 1000
 UNLEARNT_TEMPERATURE = {"bm25": 1.0, "tfidf": 0.05}  # for sums of log-odds, and for cosines
 
@@ -81,8 +83,17 @@ class Lexical(Stage[LexicalConfig]):
     """All that it learns is the temperature that turns its scores into probabilities."""
 
     Config = LexicalConfig
-    version = 3
+    version = 4
     overfits = False
+
+    def __init__(self, name: str, config: LexicalConfig, task: Task[Any], cache: Path) -> None:
+        super().__init__(name, config, task, cache)
+        self.index = PerCatalogue(partial(_index, config))  # no label shapes it, so all of its models share it
+
+    def view(self, for_training: bool) -> Self:
+        view = super().view(for_training)
+        view.index = self.index
+        return view
 
     @property
     def training_sets(self) -> list[str]:
@@ -102,9 +113,8 @@ class Lexical(Stage[LexicalConfig]):
     def fit(self, job: Job, folder: Path) -> None:
         if self.config.temperature:
             return
-        share = CALIBRATION_QUERIES / job.size
-        data = RankingSet.concat([shard.data.select(shard.data.thinned(share)) for shard in job.shards()])
-        scores = LexicalModel(self.config.model_copy(update={"depth": CALIBRATION_DEPTH}), 1)(Shard(data))
+        data = RankingSet.concat([_calibration_sample(shard.data, job.size) for shard in job.shards()])
+        scores = LexicalModel(self.config.model_copy(update={"depth": CALIBRATION_DEPTH}), 1, self.index)(Shard(data))
         found = scores.find(data.labels["query"], data.labels["item"])
         pairs = scores.pairs.assign(right=np.isin(np.arange(len(scores.pairs)), found))
         pairs = pairs[pairs.groupby("query")["right"].transform("any")]
@@ -116,36 +126,40 @@ class Lexical(Stage[LexicalConfig]):
         write_json(folder / "lexical.json", {"temperature": 1 / max(sharpness, 1e-3)})
 
     def load(self, folder: Path, runtime: Runtime) -> Model:
-        return LexicalModel(self.config, self.config.temperature or read_json(folder / "lexical.json")["temperature"])
+        temperature = self.config.temperature or read_json(folder / "lexical.json")["temperature"]
+        return LexicalModel(self.config, temperature, self.index)
 
 
 class LexicalModel(Model):
-    def __init__(self, config: LexicalConfig, temperature: float) -> None:
+    def __init__(self, config: LexicalConfig, temperature: float, index: PerCatalogue[[], Index] | None = None) -> None:
         self.config, self.temperature = config, temperature
-        self.index = PerCatalogue(self._index)
+        self.index = index or PerCatalogue(partial(_index, config))
 
     def prepare(self, data: RankingSet) -> None:
-        self.index(data)
+        self.index(data).pool(slice(0, len(data.items)))
 
     def __call__(self, shard: Shard) -> Scores:
         data = shard.data
         drafts = Template(self.config.query, "query").drafts(data, data.queries.index)
-        similarity = self.index(data).against(self._texts(drafts))
+        similarity = self.index(data).against(_texts(self.config, drafts))
         return search(
-            data,
-            lambda *rows: torch.tensor(similarity(*rows), dtype=torch.float32),
-            self.temperature,
-            self.config.listed(data),
+            data, lambda *rows: torch.from_numpy(similarity(*rows)), self.temperature, self.config.listed(data)
         )
 
-    def _index(self, data: RankingSet) -> Bm25 | CharacterTfidf | Coverage:
-        config = self.config
-        texts = self._texts(Template(config.item, "item").drafts(data, items=data.items.index))
-        split = simple_words if config.tokenizer == "simple" else unicode_words
-        if config.method == "tfidf":
-            return CharacterTfidf(texts, config.ngrams, config.first_mentions, split)
-        analyze = Analyzer(split, config.language, config.stem)
-        return Bm25(texts, analyze, config.k1, config.b) if config.method == "bm25" else Coverage(texts, analyze)
 
-    def _texts(self, drafts: list[Draft]) -> list[str]:
-        return [plain_text(draft, by_spaces=self.config.tokenizer == "simple") for draft in drafts]
+def _calibration_sample(data: RankingSet, total_queries: int) -> RankingSet:
+    affordable = CALIBRATION_PAIRS / len(data.items) if data.shared else np.inf
+    return data.select(data.thinned(np.clip(affordable, *CALIBRATION_QUERIES) / total_queries))
+
+
+def _index(config: LexicalConfig, data: RankingSet) -> Index:
+    texts = _texts(config, Template(config.item, "item").drafts(data, items=data.items.index))
+    split = simple_words if config.tokenizer == "simple" else unicode_words
+    if config.method == "tfidf":
+        return CharacterTfidf(texts, config.ngrams, config.first_mentions, split)
+    analyze = Analyzer(split, config.language, config.stem)
+    return Bm25(texts, analyze, config.k1, config.b) if config.method == "bm25" else Coverage(texts, analyze)
+
+
+def _texts(config: LexicalConfig, drafts: list[Draft]) -> list[str]:
+    return [plain_text(draft, by_spaces=config.tokenizer == "simple") for draft in drafts]

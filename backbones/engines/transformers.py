@@ -17,6 +17,7 @@ from rankstack.backbones.devices import is_gpu
 from rankstack.backbones.engines.base import Engine, Output, Reader
 from rankstack.backbones.engines.loading import load_model
 from rankstack.backbones.fastpaths import onednn, unpadded
+from rankstack.backbones.fastpaths.layouts import fused_backward_is_slow
 from rankstack.backbones.memory import recomputes
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
@@ -108,11 +109,11 @@ class Transformer(Engine):
         on_gpu, dtype = is_gpu(self.device), self.runtime.dtype
         if on_gpu:  # cuDNN's attention, which recent GPUs prefer, plans anew for each shape, and shapes seldom repeat
             torch.backends.cuda.enable_cudnn_sdp(False)
-        if self.checkpoint.family.unpads:
+        if way := self.checkpoint.family.unpads:
             has_flash_attention = on_gpu and dtype != torch.float32 and not self.runtime.is_before_ampere
-            unpad = partial(unpadded.unpad, self.model, output == "class_logits", has_flash_attention)
+            unpad = partial(unpadded.unpad, self.model, way, output == "class_logits", has_flash_attention)
             self._unpadded = self._patch("unpadding", unpad)
-        if trainable and not self._unpadded and unpadded.fused_backward_is_slow(self.device, dtype):
+        if trainable and not self._unpadded and fused_backward_is_slow(self.device, dtype):
             self.model.set_attn_implementation("eager")
         if not on_gpu and dtype == torch.float32 and onednn.is_faster():
             self._patch("oneDNN", partial(onednn.use_in, self.model))

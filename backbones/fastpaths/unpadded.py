@@ -1,134 +1,90 @@
-"""Runs a BERT-like encoder's layers on one flat stream of tokens, so that its matrix products skip the padding.
+"""Runs an encoder's layers on one flat stream of tokens, so that its matrix products skip the padding.
 
-Only attention needs to know where sequences end. A recent GPU has a variable-length kernel for that. Elsewhere the
-stream is laid out in buckets of sequences of nearly one length, so that attention can view each as an ordinary batch.
+From outside, the model still takes and gives right-padded batches. Each architecture has its own way in.
 """
 
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.attention import varlen
+from torch import Tensor, nn
 
-from rankstack.backbones.batching import by_length
-from rankstack.backbones.devices import is_gpu, to_device
+from rankstack.backbones.devices import is_gpu
+from rankstack.backbones.families import Unpadding
+from rankstack.backbones.fastpaths.layouts import Buckets, Layout, Ragged
 from rankstack.core.arrays import Array
 
 ATTENTION = "rankstack_unpadded"
 LENGTHS = "sequence_lengths"  # an input on the host. Without it they are read off the mask, which waits for a GPU
-CPU_BUCKET_COST, GPU_BUCKET_COST = 48, 2048  # the padding that takes about as long as one more call to attention
+
+Inputs = dict[str, Any]
 
 
-class Layout:
-    """Where the stream's tokens lie in the padded batch, and how attention runs over them."""
+def unpad(model: Any, way: Unpadding, first_tokens_only: bool, has_flash_attention: bool) -> Callable[[], None]:
+    """Returns a function that undoes it.
 
-    def __init__(self, mask: Tensor, stream: Array) -> None:
-        self.shape = mask.shape  # of the padded batch
-        self.tokens = to_device(stream, mask.device)  # where in that batch each token of the stream lies
-        self.firsts = to_device(np.flatnonzero(stream % mask.shape[1] == 0), mask.device)  # each sequence's start
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scaling: float) -> Tensor:
-        """All are [tokens, heads, head width], except that `query` may have only each sequence's first token."""
-        raise NotImplementedError
-
-
-class Buckets(Layout):
-    def __init__(self, mask: Tensor, lengths: Array) -> None:
-        buckets = by_length(lengths, mask.numel(), GPU_BUCKET_COST if is_gpu(mask.device) else CPU_BUCKET_COST)
-        places = [rows[:, None] * mask.shape[1] + np.arange(lengths[rows[0]]) for rows in buckets]
-        super().__init__(mask, np.concatenate(places, axis=None))
-        real = mask.flatten()[self.tokens].bool().split([each.size for each in places])
-        self.masks = [each.view(len(rows), 1, 1, -1) for each, rows in zip(real, buckets, strict=True)]
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scaling: float) -> Tensor:
-        attended = []
-        for mask, *pieces in zip(self.masks, *map(self._split, (query, key, value)), strict=True):
-            q, k, v = (piece.unflatten(0, (len(mask), -1)).transpose(1, 2) for piece in pieces)
-            if q.requires_grad and fused_backward_is_slow(q.device, q.dtype):
-                weights = ((q * scaling) @ k.mT).masked_fill_(~mask, -torch.inf).softmax(-1)
-                result = torch.nn.functional.dropout(weights, dropout) @ v
-            else:
-                result = torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, dropout, scale=scaling)
-            attended.append(result.transpose(1, 2).flatten(0, 1))
-        return torch.cat(attended)
-
-    def _split(self, rows: Tensor) -> tuple[Tensor, ...]:
-        """Rows that stand for the stream's tokens, or for its sequences."""
-        whole = len(rows) == len(self.tokens)
-        return tuple(rows.split([mask.numel() if whole else len(mask) for mask in self.masks]))
-
-
-class Ragged(Layout):
-    """For FlashAttention's variable-length kernel: no padding, one call, and no plan to make for each new shape."""
-
-    def __init__(self, mask: Tensor, lengths: Array) -> None:
-        super().__init__(mask, np.flatnonzero(np.arange(mask.shape[1]) < lengths[:, None]))
-        self.longest = int(lengths.max())
-        self.bounds = to_device(np.r_[0, lengths.cumsum()].astype(np.int32), mask.device)
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, dropout: float, scaling: float) -> Tensor:
-        """The kernel has no dropout, and scales as these models do."""
-        bounds, longest = self.bounds, self.longest
-        if len(query) < len(key):
-            bounds, longest = torch.arange(len(bounds), dtype=bounds.dtype, device=bounds.device), 1
-        return cast(Tensor, varlen.varlen_attn(query, key, value, bounds, self.bounds, longest, self.longest))
-
-
-def unpad(model: Any, first_tokens_only: bool, has_flash_attention: bool = False) -> Callable[[], None]:
-    """From outside, the model still takes and gives right-padded batches. Returns a function that undoes it.
-
-    A classifier reads only each sequence's first token, so most of its last layer can skip the others.
+    A classifier reads only each sequence's first token, so most of a BERT's last layer can skip the others.
     """
+    body = model.base_model
+    with ExitStack() as undo:
+
+        def replace_forward(module: nn.Module, forward: Callable[..., Any], *arguments: object) -> None:
+            vars(module)["forward"] = partial(forward, module, *arguments)
+            undo.callback(delattr, module, "forward")
+
+        if way in ("bert", "modernbert"):
+            _register_attention()
+            undo.callback(model.set_attn_implementation, model.config._attn_implementation)
+            model.set_attn_implementation(ATTENTION)
+        match way:
+            case "bert":
+                flatten, restore = (
+                    partial(_flatten, has_flash_attention),
+                    _as_batch if first_tokens_only else _unflatten,
+                )
+                undo.enter_context(body.encoder.register_forward_pre_hook(flatten, with_kwargs=True))
+                undo.enter_context(body.encoder.register_forward_hook(restore, with_kwargs=True))
+                if first_tokens_only:
+                    replace_forward(body.encoder.layer[-1].attention, _attend_from_first_tokens)
+            case "modernbert":
+                replace_forward(body, _modernbert, has_flash_attention)
+            case "mpnet":
+                replace_forward(body, _mpnet)
+                for layer in body.encoder.layer:
+                    replace_forward(layer.attention.attn, _mpnet_attention)
+            case "deberta":
+                replace_forward(body, _deberta)
+                for layer in body.encoder.layer:
+                    replace_forward(layer.attention.self, _deberta_attention)
+        return undo.pop_all().close
+
+
+def _lengths(inputs: Inputs) -> Array:
+    lengths: Tensor = inputs.pop(LENGTHS) if LENGTHS in inputs else inputs["attention_mask"].sum(1).cpu()
+    return lengths.numpy()
+
+
+def _layout(inputs: Inputs, may_be_ragged: bool) -> Layout:
+    mask = inputs["attention_mask"]
+    return (Ragged if may_be_ragged and is_gpu(mask.device) else Buckets)(mask, _lengths(inputs))
+
+
+def _by_head(projection: nn.Module, states: Tensor, heads: int) -> Tensor:
+    """[tokens, heads, head width]."""
+    projected: Tensor = projection(states)
+    return projected.flatten(0, -2).unflatten(1, (heads, -1))
+
+
+# BERT and ModernBERT call whatever attention is registered with transformers.
+
+
+def _register_attention() -> None:
     from transformers import AttentionInterface, AttentionMaskInterface
 
     AttentionInterface.register(ATTENTION, _attend)
     AttentionMaskInterface.register(ATTENTION, lambda attention_mask, **_: attention_mask)
-    undo, encoder = ExitStack(), model.base_model.encoder
-    undo.callback(model.set_attn_implementation, model.config._attn_implementation)
-    model.set_attn_implementation(ATTENTION)
-    restore_shape = _as_batch if first_tokens_only else _unflatten
-    undo.enter_context(encoder.register_forward_pre_hook(partial(_flatten, has_flash_attention), with_kwargs=True))
-    undo.enter_context(encoder.register_forward_hook(restore_shape, with_kwargs=True))
-    if first_tokens_only:
-        last = encoder.layer[-1].attention
-        last.forward = partial(_attend_from_first_tokens, last)
-        undo.callback(delattr, last, "forward")
-    return undo.close
-
-
-def _flatten(
-    has_flash_attention: bool, encoder: Any, args: tuple[Tensor], kwargs: dict[str, Any]
-) -> tuple[tuple[Tensor], dict[str, Any]]:
-    mask = kwargs["attention_mask"]
-    lengths = (kwargs.pop(LENGTHS) if LENGTHS in kwargs else mask.sum(1).cpu()).numpy()
-    drops_out = encoder.training and encoder.config.attention_probs_dropout_prob
-    layout = (Ragged if has_flash_attention and is_gpu(mask.device) and not drops_out else Buckets)(mask, lengths)
-    return (args[0].flatten(0, 1).index_select(0, layout.tokens)[None],), kwargs | {"attention_mask": layout}
-
-
-def _unflatten(_: object, args: object, kwargs: dict[str, Any], output: Any) -> None:
-    layout, stream = kwargs["attention_mask"], output.last_hidden_state[0]
-    padded = stream.new_zeros(layout.shape.numel(), stream.shape[1]).index_copy_(0, layout.tokens, stream)
-    output.last_hidden_state = padded.view(*layout.shape, -1)
-
-
-def _as_batch(_: object, args: object, kwargs: dict[str, Any], output: Any) -> None:
-    layout = kwargs["attention_mask"]
-    output.last_hidden_state = output.last_hidden_state.transpose(0, 1)[layout.tokens[layout.firsts].argsort()]
-
-
-def _attend_from_first_tokens(block: Any, stream: Tensor, layout: Layout, **_: object) -> tuple[Tensor, None]:
-    own, firsts = block.self, stream.index_select(1, layout.firsts)
-    query, key, value = (
-        each.unflatten(2, (own.num_attention_heads, -1)).transpose(1, 2)
-        for each in (own.query(firsts), own.key(stream), own.value(stream))
-    )
-    attended = _attend(own, query, key, value, layout, own.dropout.p * own.training, own.scaling)[0]
-    return block.output(attended.flatten(2), firsts), None
 
 
 def _attend(
@@ -145,6 +101,98 @@ def _attend(
     return layout.attend(q, k, v, dropout, scaling)[None], None
 
 
-def fused_backward_is_slow(device: torch.device, dtype: torch.dtype) -> bool:
-    """On a CPU in bf16, it takes several times as long as plain matrix products do."""
-    return not is_gpu(device) and dtype == torch.bfloat16
+def _flatten(has_flash_attention: bool, encoder: Any, args: tuple[Tensor], inputs: Inputs) -> tuple[Any, Inputs]:
+    drops_out = encoder.training and encoder.config.attention_probs_dropout_prob
+    layout = _layout(inputs, has_flash_attention and not drops_out)
+    return (layout.flatten(args[0]),), inputs | {"attention_mask": layout}
+
+
+def _unflatten(_: object, args: object, inputs: Inputs, output: Any) -> None:
+    output.last_hidden_state = inputs["attention_mask"].unflatten(output.last_hidden_state)
+
+
+def _as_batch(_: object, args: object, inputs: Inputs, output: Any) -> None:
+    layout = inputs["attention_mask"]
+    output.last_hidden_state = output.last_hidden_state.transpose(0, 1)[layout.tokens[layout.firsts].argsort()]
+
+
+def _attend_from_first_tokens(block: Any, stream: Tensor, layout: Layout, **_: object) -> tuple[Tensor, None]:
+    own, firsts = block.self, stream.index_select(1, layout.firsts)
+    read = ((own.query, firsts), (own.key, stream), (own.value, stream))
+    q, k, v = (_by_head(projection, states, own.num_attention_heads) for projection, states in read)
+    attended = layout.attend(q, k, v, own.dropout.p * own.training, own.scaling)
+    return block.output(attended.flatten(1)[None], firsts), None
+
+
+def _modernbert(body: Any, has_flash_attention: bool, input_ids: Tensor, **inputs: Any) -> Any:
+    layout = _layout(inputs, has_flash_attention and not (body.training and body.config.attention_dropout))
+    masks = {"full_attention": layout, "sliding_attention": layout.within(body.config.local_attention // 2)}
+    positions = layout.tokens[None] % layout.shape[1]
+    output = type(body).forward(body, layout.flatten(input_ids), attention_mask=masks, position_ids=positions)
+    output.last_hidden_state = layout.unflatten(output.last_hidden_state)
+    return output
+
+
+# MPNet and DeBERTa add relative positions to the attention logits, which the variable-length kernel can't.
+
+
+def _mpnet(body: Any, input_ids: Tensor, **inputs: Any) -> Any:
+    from transformers.modeling_outputs import BaseModelOutputWithPooling
+
+    layout, embedded = _layout(inputs, may_be_ragged=False), body.embeddings(input_ids=input_ids)
+    stream, bias = layout.flatten(embedded), body.encoder.compute_position_bias(embedded[:1])
+    for layer in body.encoder.layer:
+        stream = layer(stream, layout, bias)[0]
+    states = layout.unflatten(stream)
+    return BaseModelOutputWithPooling(states, body.pooler and body.pooler(states))
+
+
+def _mpnet_attention(own: Any, stream: Tensor, layout: Buckets, bias: Tensor, **_: object) -> tuple[Tensor]:
+    def bias_of(q: Tensor, k: Tensor) -> Tensor:
+        return bias[:, :, : q.shape[2], : q.shape[2]]
+
+    q, k, v = (_by_head(projection, stream, own.num_attention_heads) for projection in (own.q, own.k, own.v))
+    attended = layout.attend(q, k, v, own.dropout.p * own.training, q.shape[-1] ** -0.5, bias_of)
+    return (own.o(attended.flatten(1)[None]),)
+
+
+def _deberta(body: Any, input_ids: Tensor, token_type_ids: Tensor | None = None, **inputs: Any) -> Any:
+    """Of the table of relative positions, only the rows that texts this long can reach are projected."""
+    from transformers.modeling_outputs import BaseModelOutput
+
+    layout, encoder = _layout(inputs, may_be_ragged=False), body.encoder
+    embedded = body.embeddings(input_ids=input_ids, token_type_ids=token_type_ids, mask=inputs["attention_mask"])
+    if encoder.conv or {*body.config.pos_att_type} != {"c2p", "p2c"}:
+        raise ValueError("only the usual DeBERTa unpads")
+    table = encoder.get_rel_embedding()
+    middle, reach = len(table) // 2, min(len(table) // 2, input_ids.shape[1])
+    rows = (encoder.get_rel_pos(embedded)[0] + reach).clamp(0, 2 * reach - 1)  # [length, length]
+    stream = layout.flatten(embedded)
+    for layer in encoder.layer:
+        stream = layer(stream, layout, relative_pos=rows, rel_embeddings=table[middle - reach : middle + reach])[0]
+    return BaseModelOutput(layout.unflatten(stream))
+
+
+def _deberta_attention(
+    own: Any,
+    stream: Tensor,
+    layout: Buckets,
+    *_: object,
+    relative_pos: Tensor,
+    rel_embeddings: Tensor,
+    **unused: object,
+) -> tuple[Tensor, None]:
+    heads, table = own.num_attention_heads, own.pos_dropout(rel_embeddings)
+    q, k, v = (_by_head(projection, stream, heads) for projection in (own.query_proj, own.key_proj, own.value_proj))
+    scaling = (3 * q.shape[-1]) ** -0.5
+    projections = (own.query_proj, own.key_proj) if own.share_att_key else (own.pos_query_proj, own.pos_key_proj)
+    # [heads, head width, relative positions]
+    position_q, position_k = (scaling * _by_head(each, table, heads).permute(1, 2, 0) for each in projections)
+
+    def bias_of(q: Tensor, k: Tensor) -> Tensor:
+        rows = relative_pos[: q.shape[2], : q.shape[2]].expand(*q.shape[:2], -1, -1)
+        content_to_position = torch.einsum("shtd,hdr->shtr", q, position_k).gather(-1, rows)
+        position_to_content = torch.einsum("shtd,hdr->shtr", k, position_q).gather(-1, rows.mT).mT
+        return content_to_position + position_to_content
+
+    return layout.attend(q, k, v, own.dropout.p * own.training, scaling, bias_of).flatten(1)[None], None

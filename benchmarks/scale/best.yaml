@@ -12,6 +12,6 @@ vars:
 
 stages:
   pretrain: { seed: "${vars.seed}", train: { epochs: 0.001, batch_size: 32 } }
-  rerank: &brief { seed: "${vars.seed}", train: { epochs: "${vars.epochs}", batch_size: 32, evals: 0, oversample: 0 } }
+  rerank: &brief { final: mean_scores, seed: "${vars.seed}", train: { epochs: "${vars.epochs}", batch_size: 32, evals: 0, oversample: 0 } }
   context: *brief
   fusion: { lightgbm: { rounds: 50 }, catboost: { rounds: 50 } }

@@ -1,131 +1,159 @@
 """Indexes that score queries against the items of one pool by the terms that they share."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import lru_cache
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.sparse import csr_array
 
-from rankstack.core.arrays import Array
+from rankstack.core.arrays import Array, chunks
+from rankstack.stages.common.term_counts import TermCounts, count_ngrams, count_words
 from rankstack.stages.common.words import Analyzer, Splitter, unicode_words
 
-HASH_BITS = 30
-GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # Knuth's multiplier, which stirs the high bits well
+WORDS_A_BLOCK = 2**17  # of items that are weighted at once, which bounds the memory beyond the postings' own
 
 Similarity = Callable[[slice, slice], Array]
 
 
-class Bm25:
-    def __init__(self, items: list[str], analyze: Analyzer, k1: float, b: float) -> None:
-        self.analyze, self.k1, self.b = analyze, k1, b
-        self.items = analyze(items)
-        self.pool_index = lru_cache(1)(self._index)
+class Pool(NamedTuple):
+    rows: slice
+    terms: pd.Index  # the numbers of those that its items have
+    idf: Array  # of each, and last of any other term
+    postings: list[csr_array]  # [terms + 1, items], for each block of items
+
+
+class Index(ABC):
+    """A score is the dot product of a query's term weights with an item's. Statistics come from the query's pool."""
+
+    first_mentions = False
+
+    def __init__(self, items: list[str]) -> None:
+        self.items = self.count(items)
+        self._pool: Pool | None = None
+
+    @abstractmethod
+    def count(self, texts: list[str]) -> TermCounts: ...
+
+    @abstractmethod
+    def idf(self, frequencies: Array, item_count: int) -> Array: ...
+
+    @abstractmethod
+    def item_weights(self, counts: csr_array, idf: Array, mean_length: float) -> Array:
+        """For each entry of `counts`, as `idf` is. The pool's items have this `mean_length` in words."""
+
+    @abstractmethod
+    def query_weights(self, counts: csr_array, idf: Array) -> Array: ...
 
     def against(self, queries: list[str]) -> Similarity:
-        words = self.analyze(queries)
+        asked = self.count(queries)
+        all_counts, as_items_term = asked.of(slice(None)).sorted_indices(), self.items.terms.get_indexer(asked.terms)
 
-        def similarity(rows: slice, pool: slice) -> Array:
-            index = self.pool_index(pool.start, pool.stop)
-            return np.stack([index.get_scores(query or [" "]) for query in words[rows]])
+        def similarity(rows: slice, item_rows: slice) -> Array:
+            pool, counts = self.pool(item_rows), all_counts[rows]
+            columns = pool.terms.get_indexer(as_items_term[counts.indices]) % len(pool.idf)
+            weights = _like(counts, self.query_weights(counts, pool.idf[columns]), columns, len(pool.idf))
+            return np.hstack([(weights @ block).toarray() for block in pool.postings])
 
         return similarity
 
-    def _index(self, start: int, stop: int) -> Any:
-        import bm25s
+    def pool(self, rows: slice) -> Pool:
+        """The last one is kept, since a catalogue is the same for every query."""
+        if not (self._pool and self._pool.rows == rows):
+            self._pool = self._indexed(rows)
+        return self._pool
 
-        index = bm25s.BM25(k1=self.k1, b=self.b)
-        # bm25s can't index a pool without words, and no query holds this one.
-        index.index([words or ["_"] for words in self.items[start:stop]], show_progress=False)
-        return index
+    def _indexed(self, rows: slice) -> Pool:
+        items = self.items._replace(words=self.items.words[rows])
+        lengths = items.words.sum(1).clip(1)
+        blocks = list(map(items.of, chunks(lengths, WORDS_A_BLOCK)))
+        terms = pd.Index(pd.unique(np.concatenate([pd.unique(block.indices) for block in blocks])))
+        frequencies = np.zeros(len(terms) + 1, int)
+        for number, block in enumerate(blocks):
+            blocks[number] = _like(block, block.data, terms.get_indexer(block.indices), len(frequencies))
+            frequencies += np.bincount(blocks[number].indices, minlength=len(frequencies))
+        idf, mentioned = self.idf(frequencies, len(lengths)).astype(np.float32), np.zeros(len(frequencies), bool)
+        for number, block in enumerate(blocks):
+            block.data = self.item_weights(block, idf[block.indices], float(lengths.mean())).astype(np.float32)
+            if self.first_mentions:
+                block.data[mentioned[block.indices] | pd.Index(block.indices).duplicated()] = 0
+                mentioned[block.indices] = True
+            blocks[number] = block.T.tocsr()
+        return Pool(rows, terms, idf, blocks)
 
 
-class Coverage:
+class WordIndex(Index):
+    def __init__(self, items: list[str], analyze: Analyzer) -> None:
+        self.analyze = analyze
+        super().__init__(items)
+
+    def count(self, texts: list[str]) -> TermCounts:
+        return count_words(texts, self.analyze)
+
+
+class Bm25(WordIndex):
+    """As Lucene defines it."""
+
+    def __init__(self, items: list[str], analyze: Analyzer, k1: float, b: float) -> None:
+        super().__init__(items, analyze)
+        self.k1, self.b = k1, b
+
+    def idf(self, frequencies: Array, item_count: int) -> Array:
+        return np.log1p((item_count - frequencies + 0.5) / (frequencies + 0.5))
+
+    def item_weights(self, counts: csr_array, idf: Array, mean_length: float) -> Array:
+        saturation = self.k1 * (1 - self.b + self.b * _row_sums(counts, counts.data) / mean_length)
+        return np.asarray(idf * counts.data / (counts.data + saturation))
+
+    def query_weights(self, counts: csr_array, idf: Array) -> Array:
+        return np.asarray(counts.data)
+
+
+class Coverage(WordIndex):
     """The share of an item's words that the query has, each weighted by its inverse document frequency."""
 
-    def __init__(self, items: list[str], analyze: Analyzer) -> None:
-        from sklearn.feature_extraction.text import CountVectorizer
+    def idf(self, frequencies: Array, item_count: int) -> Array:
+        return np.asarray(np.log((1 + item_count) / frequencies.clip(1)))
 
-        self.analyze, self.vectorizer = analyze, CountVectorizer(analyzer=list, binary=True, dtype=np.float32)
-        self.items = self.vectorizer.fit_transform([*analyze(items), ["_"]])[:-1]  # it refuses to have no words
-        self.pool_shares = lru_cache(1)(self._shares)
+    def item_weights(self, counts: csr_array, idf: Array, mean_length: float) -> Array:
+        """Some weight is held back, so that an item of one rare word counts for more than one of a common word."""
+        return np.asarray(idf / (1 + _row_sums(counts, idf)))
 
-    def against(self, queries: list[str]) -> Similarity:
-        words = self.vectorizer.transform(self.analyze(queries))
-        return lambda rows, pool: (words[rows] @ self.pool_shares(pool.start, pool.stop)).toarray()
-
-    def _shares(self, start: int, stop: int) -> Any:
-        """Each word's share of each item: [words, items]. Some weight is held back, so that a rare word counts more."""
-        items = self.items[start:stop]
-        _, words, frequencies = np.unique(items.indices, return_inverse=True, return_counts=True)
-        items.data = np.log((1 + stop - start) / frequencies[words]).astype(np.float32)
-        return items.multiply(1 / (1 + np.asarray(items.sum(1)))).T.tocsr()
+    def query_weights(self, counts: csr_array, idf: Array) -> Array:
+        return np.ones_like(idf)
 
 
-class CharacterTfidf:
+class CharacterTfidf(Index):
+    """Cosines of sublinear TF-IDF, as scikit-learn defines it."""
+
     def __init__(
         self, items: list[str], ngrams: tuple[int, int], first_mentions: bool = False, split: Splitter = unicode_words
     ) -> None:
-        self.ngrams, self.split = ngrams, split
-        self.items = self._counts(items)
-        self.pool_index = lru_cache(1)(lambda start, stop: _TfidfIndex(self.items[start:stop], first_mentions))
+        self.ngrams, self.first_mentions, self.split = ngrams, first_mentions, split
+        super().__init__(items)
 
-    def against(self, queries: list[str]) -> Similarity:
-        counts = self._counts(queries)
-        return lambda rows, pool: self.pool_index(pool.start, pool.stop).cosines(counts[rows])
+    def count(self, texts: list[str]) -> TermCounts:
+        return count_ngrams(count_words(texts, lambda runs: list(map(self.split, runs))), *sorted(self.ngrams))
 
-    def _counts(self, texts: list[str]) -> Any:
-        """Each distinct word is cut into n-grams once, which is many times faster than cutting each text."""
-        from scipy.sparse import csr_array
-        from sklearn.feature_extraction.text import CountVectorizer
+    def idf(self, frequencies: Array, item_count: int) -> Array:
+        return np.asarray(np.log((1 + item_count) / (1 + frequencies)) + 1)
 
-        vectorizer = CountVectorizer(analyzer=self.split, dtype=np.float32)
-        # Sorted, so that sums, and with them ties, don't depend on which other texts are here.
-        words = vectorizer.fit_transform([*texts, "nonempty"])[:-1].sorted_indices()
-        owners, hashes = _hashed_ngrams(vectorizer.get_feature_names_out(), *sorted(self.ngrams))
-        terms, columns = np.unique(hashes, return_inverse=True)  # a narrow table multiplies faster
-        counts = words @ csr_array((np.ones(len(owners), np.float32), (owners, columns)), (words.shape[1], len(terms)))
-        return csr_array((counts.data, terms[counts.indices], counts.indptr), (len(texts), 2**HASH_BITS))
+    def item_weights(self, counts: csr_array, idf: Array, mean_length: float) -> Array:
+        return self.query_weights(counts, idf)
+
+    def query_weights(self, counts: csr_array, idf: Array) -> Array:
+        weights = (1 + np.log(counts.data)) * idf
+        return np.asarray(weights / np.sqrt(_row_sums(counts, weights**2)))
 
 
-def _hashed_ngrams(words: Array, shortest: int, longest: int) -> tuple[Array, Array]:
-    """Each n-gram of scikit-learn's `char_wb`, as its word's number and a hash. All words are cut at once."""
-    characters = np.frombuffer(f" {'  '.join(words)} ".encode("utf-32-le"), np.uint32)
-    sizes = np.fromiter(map(len, words), int) + 2
-    owners = np.repeat(np.arange(len(words), dtype=np.int32), sizes)
-    starts, hashes, found = np.arange(len(characters)), np.zeros(len(characters), np.uint64), []
-    room = np.repeat(sizes.cumsum(), sizes) - starts
-    for size in range(1, longest + 1):
-        fits = room[starts] >= size
-        starts = starts[fits]
-        hashes = (hashes[fits] + characters[starts + size - 1]) * GOLDEN_RATIO
-        kept = (size >= shortest) | (sizes[owners[starts]] == size)  # a short word counts once, whole
-        found.append((owners[starts[kept]], (hashes[kept] >> np.uint64(64 - HASH_BITS)).astype(np.int32)))
-    owners, hashes = map(np.concatenate, zip(*found, strict=True))
-    return owners, hashes
+def _row_sums(counts: csr_array, values: Array) -> Array:
+    """For each entry, the sum of the values in its row."""
+    rows = np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr))
+    return np.asarray(np.bincount(rows, values)[rows])
 
 
-class _TfidfIndex:
-    """Sublinear TF-IDF, as scikit-learn defines it, with document frequencies from the items."""
-
-    def __init__(self, items: Any, first_mentions: bool) -> None:
-        columns, terms = pd.factorize(items.indices)
-        self.terms = pd.Index(terms)
-        frequency = np.bincount(columns, minlength=len(terms) + 1)  # the last is for terms that only queries have
-        self.idf = (np.log((1 + items.shape[0]) / (1 + frequency)) + 1).astype(np.float32)
-        item_rows = self._unit_rows(items, columns)
-        if first_mentions:
-            item_rows.data[pd.Index(item_rows.indices).duplicated()] = 0
-        self.postings = item_rows.T.tocsr()
-
-    def cosines(self, queries: Any) -> Array:
-        columns = self.terms.get_indexer(queries.indices) % len(self.idf)
-        return np.asarray((self._unit_rows(queries, columns) @ self.postings).toarray())
-
-    def _unit_rows(self, counts: Any, columns: Array) -> Any:
-        from scipy.sparse import csr_array
-
-        weights = (1 + np.log(counts.data)) * self.idf[columns]
-        rows = np.repeat(np.arange(counts.shape[0]), np.diff(counts.indptr))
-        weights /= np.sqrt(np.bincount(rows, weights**2))[rows]
-        return csr_array((weights, columns, counts.indptr), shape=(counts.shape[0], len(self.idf)))
+def _like(counts: csr_array, values: Array, columns: Array, width: int) -> csr_array:
+    """The same rows, with other values and columns."""
+    parts = (values.astype(np.float32, copy=False), columns.astype(counts.indptr.dtype), counts.indptr)
+    return csr_array(parts, (counts.shape[0], width))

@@ -1,5 +1,6 @@
 import re
 
+import bm25s
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,8 +8,8 @@ import torch
 from sklearn.feature_extraction.text import TfidfVectorizer
 
 from rankstack.core.shard import Shard
-from rankstack.stages.common import search
-from rankstack.stages.common.lexical_indexes import CharacterTfidf, Coverage
+from rankstack.stages.common import lexical_indexes, search, term_counts
+from rankstack.stages.common.lexical_indexes import Bm25, CharacterTfidf, Coverage
 from rankstack.stages.common.words import Analyzer, simple_words, unicode_words
 from rankstack.stages.lexical import LexicalConfig, LexicalModel
 from tests.support.building import catalogue_set, key
@@ -63,3 +64,34 @@ def test_coverage_is_the_share_of_an_items_words_by_their_rarity_in_its_own_pool
     expected = [[(red + rare) / whole, red / whole, 0], [0, rare / whole, 0], [0, 0, 0]]
     np.testing.assert_allclose(similarity(slice(0, 3), slice(0, 3)), expected, rtol=1e-6)
     np.testing.assert_allclose(similarity(slice(0, 1), slice(3, 4)), [[np.log(2) / (1 + np.log(2))]], rtol=1e-6)
+
+
+TEXTS = ["Red foxes,\tred-hens", "", "the", " ΟΔΟΣ  naïve ﬁsh\n", "東京タワー fox", "a hen\u00a0and a fish_cake", "fox"]
+
+
+@pytest.mark.parametrize("words_a_block", [3, 1000])
+def test_bm25_equals_the_bm25s_librarys(monkeypatch, words_a_block):
+    monkeypatch.setattr(lexical_indexes, "WORDS_A_BLOCK", words_a_block)
+    analyze, queries = Analyzer(unicode_words, "english", stem=True), ["fox fox hen owl", "東京 οδος fish"]
+    reference = bm25s.BM25(k1=1.2, b=0.75)
+    reference.index([words or ["_"] for words in analyze(TEXTS[1:])], show_progress=False)
+    found = Bm25(TEXTS, analyze, 1.2, 0.75).against(queries)(slice(0, 2), slice(1, len(TEXTS)))
+    np.testing.assert_allclose(found, [reference.get_scores(words) for words in analyze(queries)], rtol=1e-5)
+
+
+@pytest.mark.parametrize("first_mentions", [False, True])
+def test_tfidf_is_the_same_in_blocks(monkeypatch, first_mentions):
+    def cosines():
+        return CharacterTfidf(TEXTS, (3, 5), first_mentions).against(TEXTS)(*[slice(0, len(TEXTS))] * 2)
+
+    whole = cosines()
+    monkeypatch.setattr(lexical_indexes, "WORDS_A_BLOCK", 3)
+    monkeypatch.setattr(term_counts, "WORDS_AT_ONCE", 2)
+    np.testing.assert_array_equal(cosines(), whole)
+
+
+@pytest.mark.parametrize("texts", [[""], ["!", "?"]])
+def test_texts_without_words_score_0(texts):
+    analyze, rows = Analyzer(unicode_words, "english", stem=True), slice(0, len(texts))
+    for index in (Bm25(texts, analyze, 1.2, 0.75), Coverage(texts, analyze), CharacterTfidf(texts, (3, 5))):
+        assert index.against(texts)(rows, rows).tolist() == [[0] * len(texts)] * len(texts)

@@ -114,7 +114,9 @@ class _Gpu(TorchDispatchMode):
 
         return make
 
-    def varlen_attention(self, query, key, value, query_bounds, key_bounds, longest_query, longest_key):
+    def varlen_attention(
+        self, query, key, value, query_bounds, key_bounds, longest_query, longest_key, window_size=None
+    ):
         """What FlashAttention's kernel asks of its arguments, and what it computes."""
         assert {query.dtype, key.dtype, value.dtype} in ({torch.bfloat16}, {torch.float16})
         assert query_bounds.dtype == key_bounds.dtype == torch.int32
@@ -126,6 +128,8 @@ class _Gpu(TorchDispatchMode):
             assert own_rows.stop - own_rows.start <= longest_query
             assert own_columns.stop - own_columns.start <= longest_key
             visible[own_rows, own_columns].fill_(True)
+        if window_size:
+            visible = visible.triu(-window_size[0]).tril(window_size[1])
         by_head = (each.transpose(0, 1)[None] for each in (query, key, value))
         self.counts.subtract(self.counts - before)
         return torch.nn.functional.scaled_dot_product_attention(*by_head, visible)[0].transpose(0, 1)

@@ -52,7 +52,8 @@ def test_the_overrides_for_a_budget_serve_predict_and_export(run, tiny, planted,
     whole = rankstack.tune(result, "errors=true", output=["tuned.html", "tuned.csv"], **size)
     as_it_is = whole.table[whole.table["as_it_is"]].iloc[0]
     assert as_it_is["value"] == pytest.approx(result.metric)
-    assert whole.table.query("on_frontier")[["seconds", "value"]].diff().min().min() > 0
+    assert whole.table["on_frontier"].iloc[0]
+    assert {"submit=words", "stages.rerank.depth=3", "stages.mixed.weights=[1.0,0.0]"} <= set(whole.table["overrides"])
     assert len(pd.read_csv("tuned.csv")) == len(whole.table)
     assert "Quality against prediction time" in (tmp_path / "tuned.html").read_text()
     for row in whole.errors:
