@@ -25,7 +25,7 @@ test-gpu:
 
 bench: install
 	$(BIN)/pip install --quiet --constraint constraints.txt datasets==5.2.0 FlagEmbedding==1.4.2
-	$(BIN)/python -m benchmarks.speed "$(EEDI)" "$(NOTEBOOKS)" $(if $(ROWS),--rows $(ROWS)) --lengths $(or $(LENGTHS),all)
+	$(BIN)/python -m benchmarks.speed "$(EEDI)" "$(NOTEBOOKS)" $(if $(SCIFACT),--scifact "$(SCIFACT)") $(if $(ROWS),--rows $(ROWS)) --lengths $(or $(LENGTHS),all)
 
 scale: install
 	$(BIN)/python -m benchmarks.scale build/scale

@@ -1,8 +1,11 @@
 # rankstack run benchmarks/eedi-extra.yaml data=EEDI extra=DIR output=RUN
 #
-# eedi/cpu with model-written data from two teams' public repositories: GPT-4o questions from
+# eedi/quick on MPNet, with model-written data from two teams' public repositories: GPT-4o questions from
 # Starrylun/Kaggle_Eedi_2024_sayoulala, and Llama 3 explanations from wangqihanginthesky/Eedi_kaggle.
-extends: eedi/cpu
+extends: eedi/quick
+
+vars:
+  encoder: sentence-transformers/all-mpnet-base-v2
 
 sets:
   synthetic:
@@ -27,6 +30,12 @@ stages:
   lexical:
     item: "{misconception} {explanation}"
 
+  miner:
+    kind: two_tower
+    backbone: { model: sentence-transformers/all-MiniLM-L6-v2 }
+    query: ${vars.query}
+    train: null
+
   warm_up:
     kind: two_tower
     backbone: { model: "${vars.encoder}" }
@@ -35,6 +44,7 @@ stages:
 
   recall:
     init_from: warm_up
+    train: { rate: 7e-5, negatives: { stage: miner, count: 1, depth: 50, labelled_only: true } }
 
   neighbours:
     data: [train, synthetic]

@@ -1,5 +1,6 @@
 """`tune`: the best way to predict with a run in the time that there is, or the best settings of a recipe."""
 
+import re
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,8 +14,11 @@ from rankstack.core.files import StrPath
 from rankstack.core.settings import Duration, Settings
 from rankstack.pipeline.frames import load_with_tables
 from rankstack.recipes import loader
+from rankstack.recipes.search_space import dotted
 from rankstack.tuning.for_score import TunedRecipe, tune_recipe
 from rankstack.tuning.for_time import TunedRun, tune_run
+
+OPENS_A_RUN = re.compile(rf"data|{TRUST}|stages\.\w+\.(api\..+|backbone\.(model|revision|{TRUST}))")
 
 
 class TuneConfig(Settings):
@@ -57,8 +61,10 @@ def tune(
             raise UserError(
                 f"train_budget and curve train models, so name a recipe, such as {saved.folder}/config.yaml."
             )
-        if unknown := values.keys() - {"data", TRUST}:
-            raise UserError(f"{min(unknown)}: a run is tuned as it was saved. It takes only data and {TRUST}.")
+        if refused := [key for key in dotted(values) if not OPENS_A_RUN.fullmatch(key)]:
+            raise UserError(
+                f"{refused[0]}: a run is tuned as it was saved. Say only where its data and its models are."
+            )
         return tune_run(saved, values, config.predict_budget, config.test_queries, config.errors, outputs)
 
     source = source if isinstance(source, Mapping) else str(source)

@@ -37,7 +37,7 @@ def by_dotted_key(section: object) -> object:
     """Keys may be dotted or nested, as an override's are. `null` removes an inherited one."""
     if not isinstance(section, Mapping):
         return section or {}
-    space = {key: choices for key, choices in _flattened(section, "").items() if choices is not None}
+    space = {key: choices for key, choices in dotted(section).items() if choices is not None}
     for key, choices in space.items():
         if not key.startswith(SEARCHABLE):
             raise ValueError(f"{key} can't be searched. Name a key that starts with stages. or vars.")
@@ -46,9 +46,10 @@ def by_dotted_key(section: object) -> object:
     return space
 
 
-def _flattened(section: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+def dotted(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted keys. A range stays whole."""
     flat: dict[str, Any] = {}
     for key, value in section.items():
         is_a_section = isinstance(value, Mapping) and value.keys().isdisjoint(Range.model_fields)
-        flat |= _flattened(value, f"{prefix}{key}.") if is_a_section else {f"{prefix}{key}": value}
+        flat |= dotted(value, f"{prefix}{key}.") if is_a_section else {f"{prefix}{key}": value}
     return flat

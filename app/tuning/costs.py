@@ -28,6 +28,7 @@ REHEARSED_QUERIES = 64
 class Rehearsed(NamedTuple):
     loading: float
     scoring: float
+    queries: int
 
 
 class Costs:
@@ -35,11 +36,13 @@ class Costs:
         """For this many `queries`. `overrides` are those that open the run."""
         self.replay, self.queries, self.metrics = replay, queries, replay.saved.metrics()
         sample = replay.data.select(replay.data.sample(REHEARSED_QUERIES)).without_labels()
-        self._sampled, started = len(sample.queries), time.monotonic()
+        started = time.monotonic()
         with closing(Child()) as child:
             child.start(_rehearse, replay.saved.folder, overrides, sample)
             self._rehearsed: dict[str, Rehearsed] = child.result()
-            self._starting = time.monotonic() - started - sum(map(sum, self._rehearsed.values()))
+            self._starting = (
+                time.monotonic() - started - sum(each.loading + each.scoring for each in self._rehearsed.values())
+            )
 
     def seconds(self, variant: Variant) -> float:
         cascade = variant.graph(self.replay.graph).cascade(variant.submit)
@@ -58,7 +61,7 @@ class Costs:
         # Time is taken to be linear in the depth, through the rehearsal's at depth 1 and the run's at its own.
         by_query = 1.0
         if graph.rerankers[name].score_scope == "pair" and all_pairs > all_queries:
-            at_depth_1 = rehearsed.scoring / self._sampled * all_pairs / max(seconds, 1e-9)
+            at_depth_1 = rehearsed.scoring / rehearsed.queries * all_pairs / max(seconds, 1e-9)
             by_query = float(np.clip((at_depth_1 - 1) * all_queries / (all_pairs - all_queries), 0, 1))
         return rehearsed.loading + seconds * (by_query * queries / all_queries + (1 - by_query) * pairs / all_pairs)
 
@@ -71,8 +74,11 @@ class Costs:
 def _rehearse(folder: Path, overrides: Values, sample: RankingSet) -> dict[str, Rehearsed]:
     saved = SavedRun(folder)
     graph = saved.open(overrides)
-    if graph.recipe.plugin.has_test(graph.recipe.data_path):  # only for the time that it takes
-        read_test(graph.recipe.plugin, graph.recipe.data_path, saved.item_text())
+    task, source = graph.recipe.plugin, graph.recipe.data_path
+    if task.has_test(source):  # reading it is part of the time
+        test = read_test(task, source, saved.item_text()).data
+        if any(stage.test_fingerprint() for stage in graph.applied.values()):  # imported scores cover no other queries
+            sample = test.select(test.sample(REHEARSED_QUERIES))
     by_pair = [name for name, stage in graph.rerankers.items() if stage.score_scope == "pair"]
     shallow = tuple(Change(name, key, 1) for name in by_pair for key in ("depth", "gate"))
     graph, part = Variant(graph.predictors[-1], shallow).graph(graph), Part.of(TEST, sample)
@@ -83,4 +89,7 @@ def _rehearse(folder: Path, overrides: Values, sample: RankingSet) -> dict[str, 
     loading = {
         name: sum(use.loading_seconds for use in cache.uses.values() if use.stage == name) for name in cache.seconds()
     }
-    return {name: Rehearsed(loading[name], seconds - loading[name]) for name, seconds in cache.seconds().items()}
+    return {
+        name: Rehearsed(loading[name], seconds - loading[name], len(sample.queries))
+        for name, seconds in cache.seconds().items()
+    }

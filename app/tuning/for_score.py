@@ -70,7 +70,7 @@ def tune_recipe(
         tables.check_output(path, OPENINGS)
     Graph(recipe)
     if budget:
-        _check_space(recipe, base, overrides)
+        check_space(base, overrides)
 
     metric, notes = recipe.plugin.metric, []
     with closing(Trials(base, overrides, folder / "trials", started, budget and budget - MARGIN)) as trials:
@@ -101,11 +101,11 @@ def tune_recipe(
     return TunedRecipe(outputs[0] if budget else None, changes, held_out, table, points, sources, notes)
 
 
-def _check_space(recipe: Recipe, base: Values, overrides: Values) -> None:
-    """Now, and not after an hour."""
-    if not recipe.search:
+def check_space(base: Values, overrides: Values) -> None:
+    """Refuse a mistake in the search section now, and not after an hour."""
+    if not (space := Recipe.layered(base, overrides).search):
         raise UserError("the recipe has no search section. Add one, as in 'search.stages.NAME.train.epochs=[1,2,3]'.")
-    for key, choices in recipe.search.items():
+    for key, choices in space.items():
         with error_context(f"search.{key}"):
             for value in (choices.low, choices.high) if isinstance(choices, Range) else choices:
                 Graph(with_changes(base, overrides, {key: value}))

@@ -18,7 +18,7 @@ corpus, queries = ([json.loads(line) for line in open(f"data/{name}.jsonl")] for
 stemmer, index = Stemmer.Stemmer("english"), bm25s.BM25(k1=1.2)
 index.index(bm25s.tokenize([f"{each['title']} {each['text']}" for each in corpus], stemmer=stemmer))
 found = index.retrieve(bm25s.tokenize([each["text"] for each in queries], stemmer=stemmer), k=100).documents
-open("peer.txt", "w").writelines(f"{q['_id']} {corpus[row]['_id']}\\n" for q, rows in zip(queries, found) for row in rows)
+open("run.txt", "w").writelines(f"{q['_id']} {corpus[n]['_id']}\\n" for q, rows in zip(queries, found) for n in rows)
 """
 
 

@@ -47,7 +47,17 @@ def side_texts(head, data, side, keys):
     return rendered(head.embedder.tokenizer, head.templates[side].own_drafts(data, keys))
 
 
-def two_tower_train(data, batch_size=32):
+def two_tower_train_with(encoder, data):
+    with RIG.as_in_recipes(encoder):
+        return two_tower_train(data, steps_on_a_cpu=3 if encoder == "minilm" else 1)
+
+
+def encode_with(encoder, data):
+    with RIG.as_in_recipes(encoder):
+        return encode(data, texts_on_a_cpu=300 if encoder == "minilm" else 48)
+
+
+def two_tower_train(data, batch_size=32, steps_on_a_cpu=3):
     """No two queries of a step share an answer, so that the two losses are the same."""
     shard, head, peer = data.eedi, two_tower(Eedi, data.eedi), SentenceTransformer(RIG.encoder, **RIG.loading(True))
     labels = shard.data.labels
@@ -56,7 +66,7 @@ def two_tower_train(data, batch_size=32):
     def step():
         return eligible.sample(frac=1, random_state=rng).drop_duplicates("item").index[:batch_size]
 
-    samples = np.array([[step() for _ in range(RIG.sized(3, 24))] for _ in range(4)])
+    samples = np.array([[step() for _ in range(RIG.sized(steps_on_a_cpu, 24))] for _ in range(4)])
 
     def in_order(dataset, batch_size, **_):
         return DefaultBatchSampler(range(len(dataset)), batch_size=batch_size, drop_last=False)
@@ -72,15 +82,15 @@ def two_tower_train(data, batch_size=32):
 
     ours = Side(head.embedder.backbone.model, our_training(head, data.batches(0)))
     peers = {"SentenceTransformerTrainer": Side(peer[0].auto_model, theirs)}
-    return race(ours, peers, samples, FULL, tolerance=RIG.sized(2e-3, 0.02))
+    return race(ours, peers, samples, FULL, tolerance=RIG.tolerance(2e-3, 0.02))
 
 
-def encode(data):
+def encode(data, texts_on_a_cpu=300):
     heads = {"eedi": two_tower(Eedi).eval(), "cells": two_tower(AI4Code).eval()}
     peer = SentenceTransformer(RIG.encoder, **RIG.loading())
     heads["cells"].embedder = heads["eedi"].embedder
     rng, samples = np.random.default_rng(0), []
-    for size in RIG.sized((100, 300, 300, 300), (2500,) * 4):
+    for size in RIG.sized((texts_on_a_cpu // 3, *[texts_on_a_cpu] * 3), (2500,) * 4):
         samples.append([])
         for name, rows in (("eedi", data.eedi.data), ("cells", data.notebooks)):
             for side in ("query", "item"):
@@ -100,7 +110,7 @@ def encode(data):
 
     peers = at_best_batch("SentenceTransformer.encode", peer[0].auto_model, theirs, samples[0], RIG.batch_sizes)
     own = Side(heads["eedi"].embedder.backbone.model, timed(ours))
-    return race(own, peers, samples, SCORING, tolerance=RIG.sized(1e-4, 0.01))
+    return race(own, peers, samples, SCORING, tolerance=RIG.tolerance(1e-4, 0.01))
 
 
 def _cross_encoders(training):

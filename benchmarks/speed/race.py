@@ -4,7 +4,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -63,14 +63,17 @@ def race(ours, peers, samples, passes, tolerance):
     seconds, tokens = seconds[:, 1:].sum(1), tokens[:, 1:].sum(1)
     ratios = dict(zip(peers, seconds[1:] / seconds[0], strict=True))
     fastest = 1 + np.argmin(seconds[1:])
+    gflops = 2 * passes * _weights_used(ours.model) * tokens[0] / seconds[0] / 1e9 if tokens[0] else 0
     return {
         "peer": list(peers)[fastest - 1],
         "ratio": seconds[fastest] / seconds[0],
         "token_ratio": tokens[fastest] / tokens[0] if tokens[fastest] else None,
         "seconds": seconds[0],
         "peer_seconds": seconds[fastest],
-        "gflops": 2 * passes * _weights_used(ours.model) * tokens[0] / seconds[0] / 1e9 if tokens[0] else 0,
+        "gflops": gflops,
+        "share_of_limit": gflops / processor_limit(RIG.dtype) or None,
         "ratios": ratios,
+        "precision": str(RIG.dtype).removeprefix("torch."),
     }
 
 
@@ -151,9 +154,11 @@ def in_passes(queries, most):
     return {"per_device_train_batch_size": size, "gradient_accumulation_steps": queries // size}
 
 
-def processor_limit():
+@cache
+def processor_limit(dtype):
     """In GFLOP/s: the best of some large matrix products, by any of torch's libraries."""
     rows, width = RIG.sized((4096, 1536), (16384, 8192))
-    left, right = (torch.randn(count, width, dtype=RIG.dtype, device=RIG.device) for count in (rows, width))
-    products = [torch.nn.functional.linear, *([onednn.product] if onednn.is_faster() and not RIG.on_gpu else [])]
+    left, right = (torch.randn(count, width, dtype=dtype, device=RIG.device) for count in (rows, width))
+    has_onednn = onednn.is_faster() and dtype == torch.float32 and not RIG.on_gpu
+    products = [torch.nn.functional.linear, *([onednn.product] if has_onednn else [])]
     return 2 * rows * width**2 / min(timed(product)(left, right)[0] for product in products * 12) / 1e9

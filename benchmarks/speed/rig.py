@@ -2,6 +2,7 @@
 
 import tempfile
 import time
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -14,6 +15,12 @@ ENCODER, CROSS_ENCODER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encode
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Weights this large keep texts apart in a random model, so that the sides' agreement says something.
 BERT_BASE = {"model_type": "bert", "num_labels": 1, "initializer_range": 0.04}
+DEBERTA_V3_SMALL = {"model_type": "deberta-v2", "hidden_size": 768, "num_hidden_layers": 6, "num_attention_heads": 12}
+DEBERTA_V3_SMALL |= {"intermediate_size": 3072, "vocab_size": 128100, "position_biased_input": False}
+DEBERTA_V3_SMALL |= {"relative_attention": True, "position_buckets": 256, "pos_att_type": ["p2c", "c2p"]}
+DEBERTA_V3_SMALL |= {"share_att_key": True, "norm_rel_ebd": "layer_norm", "initializer_range": 0.04}
+RECIPES_ENCODERS = {"minilm": ENCODER, "mpnet": "sentence-transformers/all-mpnet-base-v2"}
+RECIPES_ENCODERS |= {"modernbert": "answerdotai/ModernBERT-base"}
 QWEN_1_5B = {"model_type": "qwen2", "hidden_size": 1536, "intermediate_size": 8960, "num_hidden_layers": 28}
 QWEN_1_5B |= {"num_attention_heads": 12, "num_key_value_heads": 2, "tie_word_embeddings": True}
 
@@ -23,8 +30,26 @@ class Rig:
         self.on_gpu = torch.cuda.is_available()
         self.profile = "gpu" if self.on_gpu else "cpu"
         self.runtime = Recipe.load("eedi/demo", [f"profile={self.profile}", "runtime.processes=1"]).runtime
-        self.device, self.dtype = self.runtime.device_type, self.runtime.dtype
+        self.device = self.runtime.device_type
         self._folder = tempfile.TemporaryDirectory()
+
+    @property
+    def dtype(self):
+        return self.runtime.dtype
+
+    @contextmanager
+    def as_in_recipes(self, encoder):
+        """Race one of the bundled recipes' encoders, in the precision that they would choose here."""
+        before = self.runtime, self.encoder
+        self.runtime = self.runtime.model_copy(update={"precision": "auto"})
+        self.encoder = RECIPES_ENCODERS.get(encoder) or self._random(ENCODER, transformers.AutoModel, DEBERTA_V3_SMALL)
+        try:
+            yield
+        finally:
+            self.runtime, self.encoder = before
+
+    def tolerance(self, in_float32, in_half):
+        return in_float32 if self.dtype == torch.float32 else in_half
 
     def sized(self, on_cpu, on_gpu):
         return on_gpu if self.on_gpu else on_cpu
@@ -60,10 +85,11 @@ class Rig:
         return self._model(LANGUAGE_MODEL, transformers.AutoModelForCausalLM, QWEN_1_5B)
 
     def _model(self, name, auto_class, shape):
-        """On a GPU, only its tokenizer is used. Speed doesn't depend on what the weights are."""
-        if not self.on_gpu:
-            return name
-        folder = Path(self._folder.name, name)
+        return self._random(name, auto_class, shape) if self.on_gpu else name
+
+    def _random(self, name, auto_class, shape):
+        """With that model's tokenizer. Speed doesn't depend on what the weights are."""
+        folder = Path(self._folder.name, name, shape["model_type"])
         transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
         torch.manual_seed(0)
         with torch.device(self.device):

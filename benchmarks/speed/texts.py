@@ -21,6 +21,7 @@ LENGTHS = {"all": (0, 1), "short": (0, 0.25), "long": (0.75, 1)}  # quantiles of
 class Data:
     eedi_folder: Path
     notebook_folder: Path
+    scifact_folder: Path | None = None
     lengths: str = "all"
 
     @cached_property

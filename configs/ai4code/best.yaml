@@ -62,3 +62,10 @@ stages:
     target: position
     lightgbm: { weight: 0.7, rounds: 1000 }
     catboost: { weight: 0.3, rounds: 1000 }
+
+search: # for rankstack tune
+  stages.rerank.train.rate: { low: 2e-5, high: 1e-4, log: true }
+  stages.rerank.train.head_rate: [2.5e-4, 5e-4, 1e-3]
+  stages.rerank.transformer_layers: [4, 6, 8]
+  stages.context.train.rate: [1.5e-5, 3e-5, 6e-5]
+  stages.context.pointer_weight: [0.3, 1.0]

@@ -32,3 +32,10 @@ stages:
     inputs: [rerank, lexical, first_use, opening, closing]
     target: position
     lightgbm: { rounds: 100 }
+
+search: # for rankstack tune
+  stages.rerank.train.rate: { low: 3e-5, high: 3e-4, log: true }
+  stages.rerank.train.head_rate: { low: 5e-4, high: 3e-3, log: true }
+  stages.rerank.token_dropout: [0.05, 0.15, 0.25]
+  stages.rerank.query: ["{markdown:24+8}", "{markdown:48+16}"]
+  vars.encoder: [sentence-transformers/all-MiniLM-L6-v2, sentence-transformers/all-MiniLM-L12-v2]

@@ -124,3 +124,9 @@ stages:
     kind: blend
     inputs: [listwise]
     unseen: { share: 0.75 } # published
+
+search: # for rankstack tune
+  stages.recall.train.rate: [2.5e-5, 5e-5, 1e-4]
+  stages.recall.train.negatives.count: [7, 15]
+  stages.rerank14.train.rate: [2.5e-5, 5e-5, 1e-4]
+  stages.rerank14.train.teacher.weight: [0.25, 0.5, 0.75]

@@ -61,3 +61,11 @@ stages:
     kind: gbdt
     inputs: [candidates, rerank, recall, neighbours, frozen, lexical, characters]
     lightgbm: { rounds: 150, leaves: 6 }
+
+search: # for rankstack tune
+  stages.lexical.k1: [0.9, 1.2, 1.8]
+  stages.lexical.b: [0.4, 0.75]
+  stages.neighbours.nearest: [1.0, 4.0, 8.0]
+  stages.recall.train: [null, { rate: 2e-5, evals: 0 }]
+  stages.rerank.train_depth: [8, 20]
+  stages.fusion.lightgbm.leaves: [4, 6, 12]

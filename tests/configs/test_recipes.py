@@ -5,6 +5,7 @@ from rankstack.backbones import config
 from rankstack.recipes import loader
 from rankstack.recipes.schema import Recipe
 from rankstack.trainers.negatives import Sampler
+from rankstack.tuning.for_score import check_space
 from tests.support.published import PUBLISHED, RECIPES, run_shrunk
 
 
@@ -14,6 +15,11 @@ def test_it_opens_with_its_command_and_passes_plan_at_full_size(name, planted, m
     assert f"rankstack run {name}" in loader.locate(name).read_text().splitlines()[0]
     for overrides in ([], [f"data={planted[name.partition('/')[0]]}"]):
         assert len(rankstack.plan(name, *overrides).stages) == len(Recipe.load(name).stages)
+
+
+@pytest.mark.parametrize("name", [each for each in RECIPES if each.endswith(("/cpu", "/best"))])
+def test_it_has_a_search_section_of_valid_settings(name):
+    check_space(loader.read_recipe(name), {})
 
 
 @pytest.mark.slow
