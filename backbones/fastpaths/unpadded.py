@@ -71,6 +71,10 @@ def _layout(inputs: Inputs, may_be_ragged: bool) -> Layout:
     return (Ragged if may_be_ragged and is_gpu(mask.device) else Buckets)(mask, _lengths(inputs))
 
 
+def _tokens(input_ids: Tensor | None, inputs: Inputs) -> dict[str, Tensor]:
+    return {"inputs_embeds": inputs["inputs_embeds"]} if input_ids is None else {"input_ids": input_ids}
+
+
 def _by_head(projection: nn.Module, states: Tensor, heads: int) -> Tensor:
     """[tokens, heads, head width]."""
     projected: Tensor = projection(states)
@@ -124,11 +128,12 @@ def _attend_from_first_tokens(block: Any, stream: Tensor, layout: Layout, **_: o
     return block.output(attended.flatten(1)[None], firsts), None
 
 
-def _modernbert(body: Any, has_flash_attention: bool, input_ids: Tensor, **inputs: Any) -> Any:
+def _modernbert(body: Any, has_flash_attention: bool, input_ids: Tensor | None = None, **inputs: Any) -> Any:
     layout = _layout(inputs, has_flash_attention and not (body.training and body.config.attention_dropout))
     masks = {"full_attention": layout, "sliding_attention": layout.within(body.config.local_attention // 2)}
     positions = layout.tokens[None] % layout.shape[1]
-    output = type(body).forward(body, layout.flatten(input_ids), attention_mask=masks, position_ids=positions)
+    tokens = {name: layout.flatten(batch) for name, batch in _tokens(input_ids, inputs).items()}
+    output = type(body).forward(body, **tokens, attention_mask=masks, position_ids=positions)
     output.last_hidden_state = layout.unflatten(output.last_hidden_state)
     return output
 
@@ -136,10 +141,10 @@ def _modernbert(body: Any, has_flash_attention: bool, input_ids: Tensor, **input
 # MPNet and DeBERTa add relative positions to the attention logits, which the variable-length kernel can't.
 
 
-def _mpnet(body: Any, input_ids: Tensor, **inputs: Any) -> Any:
+def _mpnet(body: Any, input_ids: Tensor | None = None, **inputs: Any) -> Any:
     from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-    layout, embedded = _layout(inputs, may_be_ragged=False), body.embeddings(input_ids=input_ids)
+    layout, embedded = _layout(inputs, may_be_ragged=False), body.embeddings(**_tokens(input_ids, inputs))
     stream, bias = layout.flatten(embedded), body.encoder.compute_position_bias(embedded[:1])
     for layer in body.encoder.layer:
         stream = layer(stream, layout, bias)[0]
@@ -156,16 +161,17 @@ def _mpnet_attention(own: Any, stream: Tensor, layout: Buckets, bias: Tensor, **
     return (own.o(attended.flatten(1)[None]),)
 
 
-def _deberta(body: Any, input_ids: Tensor, token_type_ids: Tensor | None = None, **inputs: Any) -> Any:
+def _deberta(body: Any, input_ids: Tensor | None = None, **inputs: Any) -> Any:
     """Of the table of relative positions, only the rows that texts this long can reach are projected."""
     from transformers.modeling_outputs import BaseModelOutput
 
     layout, encoder = _layout(inputs, may_be_ragged=False), body.encoder
-    embedded = body.embeddings(input_ids=input_ids, token_type_ids=token_type_ids, mask=inputs["attention_mask"])
+    types, mask = inputs.get("token_type_ids"), inputs["attention_mask"]
+    embedded = body.embeddings(**_tokens(input_ids, inputs), token_type_ids=types, mask=mask)
     if encoder.conv or {*body.config.pos_att_type} != {"c2p", "p2c"}:
         raise ValueError("only the usual DeBERTa unpads")
     table = encoder.get_rel_embedding()
-    middle, reach = len(table) // 2, min(len(table) // 2, input_ids.shape[1])
+    middle, reach = len(table) // 2, min(len(table) // 2, mask.shape[1])
     rows = (encoder.get_rel_pos(embedded)[0] + reach).clamp(0, 2 * reach - 1)  # [length, length]
     stream = layout.flatten(embedded)
     for layer in encoder.layer:

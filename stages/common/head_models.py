@@ -40,6 +40,7 @@ class Recall(HeadModel):
         self.head, self.config, self.keeps_vectors = head, config, keeps_vectors
         self.known = ItemVectors(lambda data: self._embed(data, "item"), head.device, folder, config)
         self.item_vectors = PerCatalogue(self.known)
+        self.backbones = head.transformers()  # finding them takes a millisecond, which shows when one query is ranked
 
     def prepare(self, data: RankingSet) -> None:
         self.item_vectors(data)
@@ -75,7 +76,7 @@ class Recall(HeadModel):
 
     @torch.no_grad()
     def _embed(self, data: RankingSet, side: Side) -> torch.Tensor:
-        return within_memory(self.head.transformers(), partial(self.head.embed, data, side))
+        return within_memory(self.backbones, partial(self.head.embed, data, side))
 
 
 def _search_passages(

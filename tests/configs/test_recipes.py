@@ -1,8 +1,10 @@
+from collections import defaultdict
+
 import pytest
 
 import rankstack
 from rankstack.backbones import config
-from rankstack.recipes import loader
+from rankstack.recipes import external_sets, loader
 from rankstack.recipes.schema import Recipe
 from rankstack.trainers.negatives import Sampler
 from rankstack.tuning.for_score import check_space
@@ -31,16 +33,19 @@ def test_a_published_recipe_runs_end_to_end_on_tiny_models(name, tiny, monkeypat
         trained.update(self.shard.data.queries["id"].iloc[rows])
         return real(self, rows, rng)
 
+    def as_training_set(stage, *arguments):
+        rows = real_set(stage, *arguments)
+        generated[stage].update(rows.queries["id"])
+        return rows
+
+    generated, real_set = defaultdict(set), external_sets.as_training_set
     monkeypatch.setattr(Sampler, "batch", batch)
+    monkeypatch.setattr(external_sets, "as_training_set", as_training_set)
     result = run_shrunk(name, tiny)
 
-    generated = {
-        stage: figures["reports"]
-        for stage, figures in result.metrics["stages"].items()
-        if figures["kind"] == "synthesize"
-    }
-    assert bool(generated) == name.startswith("eedi/")
-    for stage, reports in generated.items():
-        assert sum(query.startswith(f"{stage}:") for query in trained) == max(report["kept"] for report in reports) > 0
+    stages = [stage for stage, figures in result.metrics["stages"].items() if figures["kind"] == "synthesize"]
+    assert bool(stages) == name.startswith("eedi/")
+    for stage in stages:
+        assert {query for query in trained if query.startswith(f"{stage}:")} == generated[stage] != set()
     again = rankstack.predict(result.folder, data="data", cache="empty")
     assert again.path.read_text() == result.submission.read_text()

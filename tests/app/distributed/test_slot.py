@@ -6,6 +6,7 @@ from rankstack.backbones.engines import loading
 from rankstack.backbones.engines.spare import Spare, spare
 from rankstack.distributed.replicas import Replicas
 from rankstack.pipeline.score import Scoring
+from tests.support.planted import write_eedi
 from tests.support.tiny import save_tiny
 
 
@@ -26,7 +27,7 @@ def loads(monkeypatch):
 def predict(planted, monkeypatch):
     """Gives every stage's scores."""
 
-    def scores(folder, *overrides):
+    def scores(folder, *overrides, data=planted["eedi"]):
         kept, real = {}, Scoring.outputs
 
         def spy(self, name, *rest):
@@ -35,7 +36,7 @@ def predict(planted, monkeypatch):
 
         with monkeypatch.context() as patch:
             patch.setattr(Scoring, "outputs", spy)
-            rankstack.predict(folder, *overrides, data=planted["eedi"], output="out.csv")
+            rankstack.predict(folder, *overrides, data=data, output="out.csv")
         return pd.concat({name: each.pairs for name, each in kept.items()})
 
     return scores
@@ -83,7 +84,7 @@ def test_a_base_that_an_adapter_was_merged_into_or_another_model_is_not_taken(ru
 
 
 @pytest.mark.slow
-def test_replicas_share_a_catalogues_encoding_and_swap_adapters(run, predict, tiny, monkeypatch):
+def test_replicas_share_a_catalogues_encoding_and_swap_adapters(run, predict, tiny, tmp_path, monkeypatch):
     stages = cascade_on(tiny["qwen2"])
     folder, answers, real = run(stages, "submit=pairs", "until=pairs", "limit=12").folder, [], Replicas._use
 
@@ -92,7 +93,9 @@ def test_replicas_share_a_catalogues_encoding_and_swap_adapters(run, predict, ti
         return answers[-1][1]
 
     monkeypatch.setattr(Replicas, "_use", spy)
-    one, two = (predict(folder, "runtime.fast_paths=false", f"runtime.processes={count}") for count in (1, 2))
+    data = write_eedi(tmp_path / "data", items=36)  # six more than the run has vectors of
+    one, two = (predict(folder, "runtime.fast_paths=false", f"runtime.processes={n}", data=data) for n in (1, 2))
     pd.testing.assert_frame_equal(two, one, atol=1e-4)
     shares = [len(work[0]) for method, works in answers if method == "catalogue_work" for work in works if work]
-    assert shares == [len(pd.read_parquet(folder / "catalogue.parquet")) // 2] * 2
+    assert len(shares) == 2
+    assert sum(shares) == 6

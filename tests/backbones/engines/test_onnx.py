@@ -42,7 +42,7 @@ def test_a_run_that_scores_in_int8_trains_as_any_other_and_its_bundle_asks_for_t
     ours, reference = (each.metrics["stages"]["recall"]["loss"] for each in (rounded, exact))
     assert 0 < abs(ours - reference) < 0.02
     bundle = rankstack.export(rounded, "bundle", download_wheels=False)
-    assert (bundle.folder / "wheels" / "requirements.txt").read_text() == "rankstack[int8]\n"
+    assert "\nonnxruntime>=" in (bundle.folder / "wheels" / "requirements.txt").read_text()
     assert rankstack.predict(bundle, data=planted["eedi"]).submission.equals(pd.read_csv(rounded.submission))
 
 

@@ -22,7 +22,7 @@ MODELS = {
 LENGTHS = (70, 66, 41, 12, 11, 3, 1)
 
 
-def step(folder, output, **runtime):
+def step(folder, output, embeds=False, **runtime):
     """The sum of a random function of the outputs, and its gradients."""
     checkpoint = Checkpoint(BackboneConfig(model=folder))
     torch.manual_seed(0)
@@ -34,7 +34,10 @@ def step(folder, output, **runtime):
     def read(outputs, mask, _):
         return (outputs[0].float().sin() * mask[..., None]).sum(1) if outputs[0].ndim == 3 else outputs[0]
 
-    return gradients(engine, [lambda: engine.run(texts, read).sin().mean()])
+    def from_embeddings(input_ids, **inputs):
+        return engine.model(inputs_embeds=engine.model.get_input_embeddings()(input_ids), **inputs)
+
+    return gradients(engine, [lambda: engine.run(texts, read, from_embeddings if embeds else None).sin().mean()])
 
 
 def saved(name, folder):
@@ -42,11 +45,13 @@ def saved(name, folder):
     return save_tiny(kind, folder, initializer_range=0.2, **changes)
 
 
-@pytest.mark.parametrize("output", ["token_states", "class_logits"])
+@pytest.mark.parametrize(
+    ("output", "embeds"), [("token_states", False), ("token_states", True), ("class_logits", False)]
+)
 @pytest.mark.parametrize("name", MODELS)
-def test_outputs_and_gradients_equal_the_padded_models(tmp_path, name, output):
+def test_outputs_and_gradients_equal_the_padded_models(tmp_path, name, output, embeds):
     folder = saved(name, tmp_path)
-    assert_same_step(step(folder, output), step(folder, output, fast_paths=False))
+    assert_same_step(step(folder, output, embeds), step(folder, output, embeds, fast_paths=False))
 
 
 @pytest.mark.parametrize("on_a_gpu", [False, True])
