@@ -9,6 +9,7 @@ from typing import Annotated, Literal, Self
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from rankstack.backbones.devices import trim_heap
 from rankstack.core.errors import UserError, require_extra
 from rankstack.core.settings import Settings
 
@@ -115,7 +116,8 @@ class Runtime(Settings):
             require_extra(tracker, tracker, "runtime.trackers")
 
     def free_memory(self) -> None:
-        """Give a GPU's memory back once a model has been dropped, so that the next one fits."""
+        """Give memory back once a model has been dropped, so that the next one fits."""
+        trim_heap()
         if torch.cuda.is_initialized():
             gc.collect()
             torch.cuda.empty_cache()

@@ -1,20 +1,16 @@
 """The grid's layers. They treat queries as a set, and items as a set or a sequence."""
 
-from functools import partial
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
-from rankstack.backbones.devices import is_gpu
 from rankstack.heads.grid_inputs import Inputs
 from rankstack.heads.pool_encoder import CELL_CHANNELS, PAIR_CHANNELS, PoolEncoder, PoolEncoderShape
 from rankstack.heads.score_matrix import masked
 
 HEADS = 4
 PAIR_WIDTH = 16
-MOST_VALUES_HELD = 2**21  # in a layer's output. With more, a CPU runs each layer again for its backward pass
 
 
 class Outputs(NamedTuple):
@@ -99,10 +95,8 @@ class GridNetwork(nn.Module):
         item, item_key = self.item(self._features(inputs.items, inputs.item_vectors))[:, None].chunk(2, 3)
         cells = self.cell(inputs.cells) + query + item + query_key * item_key  # [batch, queries, items, width]
         pairs = self.pair(inputs.query_pairs)
-        recomputes = cells.requires_grad and cells.numel() > MOST_VALUES_HELD and not is_gpu(cells.device)
         for block in self.blocks:
-            run = partial(checkpoint, block, use_reentrant=False) if recomputes else block
-            cells, rows = run(cells, pairs, inputs.is_query, inputs.is_item)
+            cells, rows = block(cells, pairs, inputs.is_query, inputs.is_item)
 
         pointer, before = self.readout(cells).unbind(-1)
         pointer = masked(pointer + self.trust * inputs.prior, inputs.is_item[:, None])

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint as recomputed
 
 from rankstack.backbones.checkpoint import Checkpoint
+from rankstack.backbones.devices import is_gpu, trim_heap
 from rankstack.backbones.embedder import Embedder, Pooling
 from rankstack.backbones.tokenizer import Tokens
 from rankstack.core.arrays import Array, stack_padded
@@ -82,11 +83,14 @@ class Joint(Grid):
         recomputes = len(micro_batches) > 1 and pairs > 2 * self.batch_pairs
 
         def term(vectors: Tensor, micro_batch: MicroBatch, truth: Truth) -> Tensor:
+            if recomputes and not is_gpu(self.device):
+                trim_heap()
             return self._loss(self._with_vectors(micro_batch, texts, vectors), truth)
 
         def loss() -> Tensor:
             vectors = self.embedder(sequences)
-            run = partial(recomputed, term, use_reentrant=False) if recomputes else term
+            # Reentrant, so that no graph outlives its pass: its small nodes would pin gigabytes of freed heap.
+            run = partial(recomputed, term, use_reentrant=True) if recomputes else term
             return process.mean(torch.stack([run(vectors, *each) for each in micro_batches]).sum(), len(batch.slates))
 
         return [loss]

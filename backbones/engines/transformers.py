@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint as recomputed
 from rankstack.backbones.adapters import can_merge, load_adapter, new_adapter, read_adapter_config, save_adapter
 from rankstack.backbones.batching import by_length, in_original_order, pad
 from rankstack.backbones.checkpoint import Checkpoint, quietly
-from rankstack.backbones.devices import is_gpu
+from rankstack.backbones.devices import is_gpu, trim_heap
 from rankstack.backbones.engines.base import Engine, Output, Reader
 from rankstack.backbones.engines.loading import load_model
 from rankstack.backbones.fastpaths import onednn, unpadded
@@ -28,6 +28,7 @@ from rankstack.core.templates import UNLIMITED, Piece
 
 CPU_PASS_COST, GPU_PASS_COST = 1 / 32, 1 / 4  # of one more forward pass: as much as padding this share of a full one
 MOST_PASSES_HELD = 4  # a loss over more tokens than this many budgets always caches gradients
+MOST_PASSES_UNTRIMMED = 32  # in a step on a CPU. Beyond that, the heap's holes cost more than the page faults
 FEWEST_BATCH_TOKENS = 64
 # Of unlike lengths and with prefixes in common, so that padding and packing both come into play.
 PROBES = ("Which of these two?", "Which of these two answers the question, and why?", "Which one?")
@@ -217,9 +218,14 @@ class Transformer(Engine):
         # Dropout repeats only on the devices of the tensors that are passed in, hence the empty one.
         here = torch.empty(0, device=self.device)
 
+        def trimmed(group: Array) -> Tensor:
+            if len(groups) > MOST_PASSES_UNTRIMMED and not is_gpu(self.device):
+                trim_heap()
+            return forward(group)
+
         def cached(group: Array) -> Any:
             """Gradient caching: keep only the result, and run the micro-batch again for its backward pass."""
-            return recomputed(lambda _: forward(group), here, use_reentrant=False, early_stop=False)
+            return recomputed(lambda _: trimmed(group), here, use_reentrant=False, early_stop=False)
 
         run = cached if caching else forward
         dummy_passes = self.all_reduce_max(len(groups)) - len(groups)  # only to send the others its weight shards

@@ -88,7 +88,6 @@ def test_a_padded_batch_scores_and_learns_as_its_matrices_do_one_by_one(tiny, pl
     tables, step = results()
     # With no budget, each matrix is alone, and a joint head recomputes it for the backward pass.
     monkeypatch.setattr(grid, "CPU_PAIRS_A_TOKEN", 0)
-    monkeypatch.setattr("rankstack.heads.grid_network.MOST_VALUES_HELD", 0)
     expected_tables, expected_step = results()
     assert_same_step(step, expected_step)
     for found, expected in zip(tables, expected_tables, strict=True):

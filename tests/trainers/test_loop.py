@@ -142,7 +142,7 @@ def test_two_processes_give_the_gradient_of_one_on_the_joined_batch(tiny, plante
         "two_tower": {"backbone": encoder, "learn_temperature": True, "cache_gradients": True},
         "pairwise": {"backbone": decoder},
         "listwise": {"backbone": decoder},
-        "context": {"backbone": encoder, "query": "{answer}", "train_depth": 4},  # one window has to fit in memory
+        "context": {"backbone": encoder, "query": "{answer}", "items": 12},  # one window has to fit in memory
         "grid": {},
         "joint": {"backbone": encoder, "train_depth": 4, "vector_dropout": 0, "transformer_dropout": 0},
     }
