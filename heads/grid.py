@@ -27,7 +27,7 @@ from rankstack.heads.score_matrix import ScoreMatrix, Targets, sibling_groups
 
 SIZES = "grid.json"
 # The most pairs in one matrix. Memory grows with them, so more siblings than that are read in groups.
-MOST_PAIRS_TO_TRAIN, MOST_PAIRS_TO_SCORE = 2**15, 2**18
+MOST_PAIRS_TO_TRAIN, MOST_PAIRS_TO_SCORE = 2**15, 2**17
 MOST_ITEMS_TO_TRAIN = 1024  # the transformer's work grows with their square
 CPU_PAIRS_A_TOKEN, GPU_PAIRS_A_TOKEN = 4, 32  # a micro-batch's budget of padded pairs, by runtime.batch_tokens
 CPU_PASS_COST = 1000  # the padded pairs that take a CPU as long as one more pass does
