@@ -15,6 +15,7 @@ import numpy as np
 import pandas as pd
 
 import rankstack
+from rankstack.artifacts.saved_run import SavedRun
 from rankstack.reports import terminal
 from tests.support.planted import write_eedi
 
@@ -24,11 +25,11 @@ CROSS_ENCODER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 
 def times(run, data, *budgets):
     labels = next(path for path in (Path(data, "solution.csv"), Path(data, "qrels/test.tsv")) if path.exists())
-    rows = []
+    queries, rows = len(SavedRun(run).task({}).read_test(Path(data)).queries), []
     with tempfile.TemporaryDirectory() as work:
         output = Path(work, "submission.csv" if labels.suffix == ".csv" else "run.trec")
         for budget in budgets:
-            tuned = rankstack.tune(run, predict_budget=budget)
+            tuned = rankstack.tune(run, predict_budget=budget, test_queries=queries)
             started = time.perf_counter()
             command = ["rankstack", "predict", run, *tuned.overrides, f"data={data}", "-o", output]
             subprocess.run([sys.executable, "-m", *command], check=True)

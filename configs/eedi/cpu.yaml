@@ -1,7 +1,7 @@
 # rankstack run eedi/cpu data=DIR output=RUN
 #
 # For two cores, from the competition's files alone. Each stage's gain is too small to see on a hold-out, so all rows
-# are validated, in three folds. Without bf16 that takes about an hour; eedi/quick takes minutes.
+# are validated, in three folds. Without bf16 that takes an hour or so; eedi/quick takes minutes.
 task: eedi
 profile: cpu
 runtime: { precision: auto } # bf16 where the processor has it
