@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -36,13 +37,21 @@ class Search:
     def run(self, trials_after: int = 0) -> tuple[Changes, Trial]:
         """The changes to make, and their trial. Time is left for about `trials_after` more."""
         with suppress(OutOfTimeError):
-            self._explore(len(self.space) + trials_after)
-        baseline = self.trials.baseline
+            self._explore(trials_after)
+        winner = self._winner()
+        return self._simplest(*winner) if winner else ({}, self.trials.baseline)
+
+    def _winner(self) -> tuple[Changes, Trial] | None:
         if not self.finished:
-            return {}, baseline
-        is_better = significant_gains(*self._paired([trial for _, trial in self.finished], baseline))
-        winners = [each for each, wins in zip(self.finished, is_better, strict=True) if wins]
-        return self._simplest(*max(winners, key=lambda each: self.value(each[1]))) if winners else ({}, baseline)
+            return None
+        is_better = significant_gains(*self._paired([trial for _, trial in self.finished], self.trials.baseline))
+        return max(compress(self.finished, is_better), key=lambda each: self.value(each[1]), default=None)
+
+    def _reserve(self, trials_after: int) -> float:
+        """The seconds to leave. Only a winner's changes need trials of their own."""
+        longest = max([self.trials.baseline.seconds, *(trial.seconds for _, trial in self.finished)])
+        count = trials_after + (len(self.space) if self._winner() else 0)
+        return min(count * longest, MOST_RESERVED * self.trials.budget)
 
     def _explore(self, trials_after: int) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
@@ -58,10 +67,7 @@ class Search:
             changes = {key: _suggest(proposal, key, choices) for key, choices in self.space.items()}
             repeats = repeats + 1 if (key := digest(changes)) in told else 0
             if not repeats:
-                longest = max(trial.seconds for _, trial in [({}, self.trials.baseline), *self.finished])
-                told[key] = self._try(
-                    proposal, changes, min(trials_after * longest, MOST_RESERVED * self.trials.budget)
-                )
+                told[key] = self._try(proposal, changes, self._reserve(trials_after))
             study.tell(proposal, *told[key])
 
     def _try(self, proposal: optuna.Trial, changes: Changes, reserve: float) -> tuple[float | None, TrialState]:

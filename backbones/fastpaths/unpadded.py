@@ -77,8 +77,8 @@ def _tokens(input_ids: Tensor | None, inputs: Inputs) -> dict[str, Tensor]:
 
 def _by_head(projection: nn.Module, states: Tensor, heads: int) -> Tensor:
     """[tokens, heads, head width]."""
-    projected: Tensor = projection(states)
-    return projected.flatten(0, -2).unflatten(1, (heads, -1))
+    by_head: Tensor = projection(states).flatten(0, -2).unflatten(1, (heads, -1))
+    return by_head
 
 
 # BERT and ModernBERT call whatever attention is registered with transformers.

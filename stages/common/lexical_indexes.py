@@ -100,7 +100,7 @@ class Bm25(WordIndex):
         self.k1, self.b = k1, b
 
     def idf(self, frequencies: Array, item_count: int) -> Array:
-        return np.log1p((item_count - frequencies + 0.5) / (frequencies + 0.5))
+        return np.asarray(np.log1p((item_count - frequencies + 0.5) / (frequencies + 0.5)))
 
     def item_weights(self, counts: csr_array, idf: Array, mean_length: float) -> Array:
         saturation = self.k1 * (1 - self.b + self.b * _row_sums(counts, counts.data) / mean_length)
