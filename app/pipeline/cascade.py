@@ -127,10 +127,14 @@ class Cascade(ABC):
         """Reads a shard with all that the stage reads when it is applied."""
         return self.reader(dict.fromkeys(self.graph.reads(name), self.as_input(name, part)), part, for_training)
 
+    def prepare(self, model: Model, part: Part, read: Callable[[int], Shard]) -> None:  # noqa: B027 - optional
+        """Between loading a model and applying it."""
+
     def apply(
         self, stage: AppliedStage[Any], fitted: Fitted, part: Part, read: Callable[[int], Shard], done: Container[int]
     ) -> Iterator[tuple[int, Output]]:
         model, sizes = self.load(stage, fitted), [len(data.queries) for data in part.shards]
+        self.prepare(model, part, read)
         with progress(f"{stage.name} on {part.name}", sum(sizes), "queries") as bar:
             model.survey(read(number).without_labels() for number, size in enumerate(sizes) if size)
             for number, size in enumerate(sizes):

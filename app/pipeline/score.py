@@ -1,7 +1,7 @@
 """A cascade that holds one model at a time, and keeps every output in the cache."""
 
 import time
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -18,7 +18,7 @@ from rankstack.pipeline.cache import Cache
 from rankstack.pipeline.cascade import Cascade, Fitted, Models, Outputs, Work
 from rankstack.pipeline.datasets import Part
 from rankstack.recipes.graph import Graph
-from rankstack.stages.base import AppliedStage, Model, Output
+from rankstack.stages.base import AppliedStage, Model
 
 
 class Scoring(Cascade):
@@ -78,16 +78,12 @@ class Scoring(Cascade):
         folder = self.cache.get(digest(keys) if model is None else keys[model], name, part.name, build)
         return partial(self.graph.applied[name].output.read, folder)
 
-    def apply(
-        self, stage: AppliedStage[Any], fitted: Fitted, part: Part, read: Callable[[int], Shard], done: Container[int]
-    ) -> Iterator[tuple[int, Output]]:
+    def prepare(self, model: Model, part: Part, read: Callable[[int], Shard]) -> None:
         """Indexing a catalogue counts as loading, since it takes as long for any number of queries."""
-        self._loading_seconds = 0
         if part.data.shared and len(part.data.queries):
-            model, started = self.load(stage, fitted), time.perf_counter()
+            started = time.perf_counter()
             model.prepare(read(0).without_labels().data)
             self._loading_seconds += time.perf_counter() - started
-        return super().apply(stage, fitted, part, read, done)
 
     def load(self, stage: AppliedStage[Any], fitted: Fitted) -> Model:
         """The last model stays loaded, since the next part often needs the same one."""
@@ -95,7 +91,7 @@ class Scoring(Cascade):
         if (key := digest(fitted.key, stage.config.affecting(Affects.SCORING))) not in self._loaded:
             self._loaded.clear()
             self._loaded[key] = self._place(stage, folder)
-        self._loading_seconds += time.perf_counter() - started
+        self._loading_seconds = time.perf_counter() - started
         return self._loaded[key]
 
     def release(self) -> None:

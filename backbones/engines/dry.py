@@ -16,11 +16,12 @@ from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.engines.base import Engine, Output, Reply, Sampling
 from rankstack.backbones.engines.decoder import Decoder
 from rankstack.backbones.engines.transformers import CPU_PASS_COST, GPU_PASS_COST, MOST_PASSES_HELD
+from rankstack.backbones.fastpaths.layouts import CPU_BUCKET_COST
 from rankstack.backbones.fastpaths.packing import pack, packable_length
 from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.throughput import Passes, Work
 from rankstack.backbones.tokenizer import Tokenizer, Tokens
-from rankstack.core.arrays import Array
+from rankstack.core.arrays import Array, chunks
 
 EMBEDDINGS = 64  # that all token ids share
 
@@ -55,7 +56,7 @@ class DryEngine(Decoder):
         self.target, self.tally = runtime.target, runtime.tally
         self.device, self.batch_tokens = runtime.torch_device(), runtime.batch_tokens
         self.cache_gradients, self.projects, self.untrained = False, True, set()
-        self._unpadded = False  # that path pads less, though on most devices still in buckets
+        self._unpadded = False  # it has no layers to unpad
         self._packable_length = packable_length(checkpoint) if self.target.fast_paths else 0
         self.model = _Hollow(checkpoint.text_architecture, classifies=output == "class_logits")
 
@@ -81,8 +82,11 @@ class DryEngine(Decoder):
         sizes, budget = np.asarray(lengths, float), self.batch_tokens
         pass_cost = GPU_PASS_COST if self.target.device_type == "cuda" else CPU_PASS_COST
         groups = by_length(lengths, budget, int(budget * pass_cost))
-        padded = np.concatenate([np.full(len(group), sizes[group].max()) for group in groups])
-        passes = Passes(len(groups), float(padded.sum()), float(np.square(padded).sum()))
+        count, buckets = len(groups), groups  # on a GPU, that is the most that an unpadded model pads
+        if self.checkpoint.family.unpads and self.target.fast_paths and self.target.device_type == "cpu":
+            count, buckets = len(chunks(sizes, budget)), by_length(lengths, budget, CPU_BUCKET_COST)
+        padded = np.concatenate([np.full(len(bucket), sizes[bucket].max()) for bucket in buckets])
+        passes = Passes(count, float(padded.sum()), float(np.square(padded).sum()))
         if torch.is_grad_enabled():
             caching = self.cache_gradients or sizes.sum() > MOST_PASSES_HELD * budget
             self.tally.work += Work(forward=passes * (2 if caching else 1), backward=passes)
