@@ -5,6 +5,7 @@ task: eedi
 profile: cpu
 runtime: { precision: auto } # bf16 where the processor has it
 split: { folds: 10, holdout: true }
+submit: fusion # a tenth of the rows is too few to show its gain
 
 vars:
   query: "{construct:40}. {question:48}\nCorrect: {correct:20}\nWrong: {answer:20}"
