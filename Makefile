@@ -24,7 +24,7 @@ test-gpu:
 	HF_HUB_OFFLINE=1 $(TESTER) -m pytest -s -rs tests/gpu
 
 bench: install
-	$(BIN)/pip install --quiet --constraint constraints.txt datasets==5.2.0 FlagEmbedding==1.4.2
+	$(BIN)/pip install --quiet --constraint constraints.txt datasets==5.3.0 FlagEmbedding==1.4.2
 	$(BIN)/python -m benchmarks.speed "$(EEDI)" "$(NOTEBOOKS)" $(if $(SCIFACT),--scifact "$(SCIFACT)") $(if $(ROWS),--rows $(ROWS)) --lengths $(or $(LENGTHS),all)
 
 scale: install

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from rankstack.core.errors import UserError, require_extra
 from rankstack.core.files import content_digest, read_json
@@ -52,6 +52,9 @@ class BackboneConfig(Settings):
     """`null` keeps the checkpoint's. 0 is faster, and as good over a few epochs."""
     lora: Lora | None = None
     """Train an adapter in place of all weights."""
+    frozen_layers: NonNegativeInt = 0
+    """Leave the embeddings and this many of the first layers as they are. Half of them saves a third of a step's time,
+    and about half of its memory."""
     quantize: Literal["nf4"] | None = None
     """Load the weights in 4 bits through bitsandbytes. With `lora`, this is QLoRA."""
     gradient_checkpointing: Annotated[bool | None, Affects.NOTHING] = None

@@ -2,6 +2,7 @@
 
 import ctypes
 import platform
+from functools import cache
 from typing import Any
 
 import torch
@@ -23,3 +24,15 @@ def trim_heap() -> None:
     """Give the heap's holes back to the system. With glibc, a few hundred passes on a CPU leave gigabytes of them."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def cpu_capabilities() -> dict[str, Any]:
+    return dict(getattr(torch.cpu, "get_capabilities", dict)())  # torch 2.10 lacks it
+
+
+@cache
+def cpu_gains_from_bf16() -> bool:
+    """Intel's processors do only with AMX. Their AVX-512 takes twice as long over bf16 as over float32."""
+    if "Intel" in cpu_capabilities().get("cpu_name", ""):
+        return bool(cpu_capabilities().get("amx_bf16"))
+    return torch.cpu._is_avx512_bf16_supported()

@@ -5,6 +5,8 @@ An architecture that isn't listed runs as transformers runs it. A listed one sti
 
 from typing import Any, Literal, NamedTuple
 
+from torch import nn
+
 Unpadding = Literal["bert", "modernbert", "mpnet", "deberta"]
 
 
@@ -38,3 +40,9 @@ FAMILIES = {
 
 def family_of(architecture: Any) -> Family:
     return FAMILIES.get(architecture.model_type, Family())
+
+
+def layers_of(model: nn.Module) -> list[nn.Module]:
+    """Its transformer layers, which are its largest list of modules."""
+    stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+    return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))

@@ -9,7 +9,7 @@ from typing import Annotated, Literal, Self
 import torch
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from rankstack.backbones.devices import trim_heap
+from rankstack.backbones.devices import cpu_gains_from_bf16, trim_heap
 from rankstack.core.errors import UserError, require_extra
 from rankstack.core.settings import Settings
 
@@ -25,7 +25,7 @@ class Runtime(Settings):
     """`auto` takes a GPU if there is one."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "fp32"
     """Of the backbone's matrix products; scores and losses are always float32. `auto` is bf16 where the
-    hardware has it, else fp16 on a GPU and fp32 on a CPU."""
+    hardware is faster in it, else fp16 on a GPU and fp32 on a CPU."""
     batch_tokens: PositiveInt = 4096
     """The most tokens, padding included, in one forward pass. It trades speed for memory, not results, and is
     halved whenever a GPU runs out."""
@@ -74,7 +74,7 @@ class Runtime(Settings):
             return DTYPES[self.precision]
         if self.device_type == "cuda":
             return torch.float16 if self.is_before_ampere else torch.bfloat16
-        return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+        return torch.bfloat16 if cpu_gains_from_bf16() else torch.float32
 
     @property
     def is_before_ampere(self) -> bool:

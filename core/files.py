@@ -76,6 +76,10 @@ def copy_files(files: Mapping[str, Path], folder: Path) -> None:
         shutil.copyfile(path, folder / name)
 
 
+def as_paths(paths: StrPath | Sequence[StrPath]) -> list[Path]:
+    return [Path(each).expanduser() for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+
+
 def is_within(path: Path, folder: Path) -> bool:
     return path.resolve().is_relative_to(folder.resolve())
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args, get_origin
+from typing import Annotated, Any, get_args, get_origin
 
 import pandas as pd
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
@@ -55,10 +55,7 @@ class Settings(BaseModel):
         return values
 
 
-SettingsT = TypeVar("SettingsT", bound=Settings)
-
-
-def parse(schema: type[SettingsT], values: object, prefix: str = "") -> SettingsT:
+def parse[SettingsT: Settings](schema: type[SettingsT], values: object, prefix: str = "") -> SettingsT:
     """Check `values` against `schema`. Errors name the key as the user would type it, after `prefix`."""
     try:
         return schema.model_validate(values)

@@ -214,11 +214,11 @@ def _read_parquet(path: Path) -> pd.DataFrame:
 
 
 def _read_json_lines(path: Path) -> pd.DataFrame:
-    records = {}
+    records, decode = {}, json.JSONDecoder(parse_float=_Decimal, parse_int=str).decode
     for number, line in enumerate(read_unpacked(path).split("\n"), 1):
         if line.strip():
             try:
-                records[number] = json.loads(line, parse_float=_Decimal, parse_int=str)
+                records[number] = decode(line)
             except json.JSONDecodeError as error:
                 raise UserError(f"{path}, row {number}: broken JSON ({error.msg}).") from None
             if not isinstance(records[number], dict):
@@ -229,7 +229,7 @@ def _read_json_lines(path: Path) -> pd.DataFrame:
 
 def _whole_characters(value: object) -> object:
     """JSON can hold half an emoji, which UTF-8 can't."""
-    return value.encode(errors="replace").decode() if type(value) is str else value
+    return value.encode(errors="replace").decode() if type(value) is str and not value.isascii() else value
 
 
 def _read_csv(path: Path, columns: Sequence[str], given_header: Sequence[str]) -> pd.DataFrame:

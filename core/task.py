@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar, Generic
+from typing import ClassVar
 
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
@@ -11,11 +11,11 @@ from pandas.api.types import is_numeric_dtype
 from rankstack.core.data import BOOKKEEPING, RankingSet, Side
 from rankstack.core.errors import UserError
 from rankstack.core.scores import Scores
-from rankstack.core.settings import Settings, SettingsT
+from rankstack.core.settings import Settings
 from rankstack.core.tables import as_ids, as_text
 
 
-class Task(ABC, Generic[SettingsT]):
+class Task[SettingsT: Settings](ABC):
     Config: ClassVar[type[Settings]] = Settings
     """The schema of the recipe's `task` section."""
 
@@ -92,7 +92,7 @@ class Task(ABC, Generic[SettingsT]):
         asked = pd.DataFrame(cleaned | own, queries.index, copy=False)
         return RankingSet.build(asked, items.assign(id=as_ids(items.get("id", items.index))))
 
-    def check_output(self, source: Path, name: str) -> None:
+    def check_output(self, source: Path, name: str) -> None:  # noqa: B027 - optional
         """Refuse, before any scoring, a file name that `write` couldn't serve."""
 
     def write(self, submission: pd.DataFrame, source: Path, path: Path, name: str) -> None:

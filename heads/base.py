@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Literal, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -22,13 +22,10 @@ from rankstack.backbones.runtime import Runtime
 from rankstack.backbones.tokenizer import Tokens
 from rankstack.core.arrays import Array
 from rankstack.core.data import RankingSet, Side
-from rankstack.core.settings import Settings, SettingsT
+from rankstack.core.settings import Settings
 from rankstack.core.shard import Shard
 from rankstack.core.templates import Template
 from rankstack.heads.losses import Labels, RankingLoss, Softmax
-
-BatchT = TypeVar("BatchT")
-T = TypeVar("T")
 
 EVERY_ITEM = 1 << 30
 
@@ -46,7 +43,7 @@ class Process(NamedTuple):
     rank: int = 0
     total: int = 1
 
-    def share(self, work: Sequence[T]) -> Sequence[T]:
+    def share[T](self, work: Sequence[T]) -> Sequence[T]:
         return work[self.rank :: self.total]
 
     def mean(self, summed: Tensor, count: int) -> Tensor:
@@ -72,7 +69,7 @@ class Process(NamedTuple):
         return torch.stack(shares, 1).flatten(0, 1)
 
 
-class Trainable(nn.Module, ABC, Generic[BatchT]):
+class Trainable[BatchT](nn.Module, ABC):
     @abstractmethod
     def losses(self, batch: BatchT, process: Process) -> list[Loss]:
         """Tokenise and plan a step. Averaged over processes, the losses add up to the batch's mean loss.
@@ -80,7 +77,7 @@ class Trainable(nn.Module, ABC, Generic[BatchT]):
         This runs on another thread, a step ahead, so work on the device belongs inside the losses.
         """
 
-    def forward(self, work: Callable[[], T]) -> T:
+    def forward[T](self, work: Callable[[], T]) -> T:
         return work()  # through forward, so that the wrappers for distributed training see it
 
     @abstractmethod
@@ -164,7 +161,7 @@ class TextHeadConfig(HeadConfig):
         return [(Template(self.query, "query"), ("query",)), (Template(self.item, "item"), ("item",))]
 
 
-class Head(Trainable[Batch], Generic[SettingsT]):
+class Head[SettingsT: Settings](Trainable[Batch]):
     Config: ClassVar[type[HeadConfig]]
     version: ClassVar[int] = 1
     """Raise it when a change to the code changes results, so that cached ones aren't served."""
@@ -208,7 +205,7 @@ class Head(Trainable[Batch], Generic[SettingsT]):
         average_checkpoints(folders, target)
 
 
-class Retriever(Head[SettingsT]):
+class Retriever[SettingsT: Settings](Head[SettingsT]):
     """Ranks a whole pool by the dot product of vectors."""
 
     @abstractmethod
@@ -235,7 +232,7 @@ class Verdict(NamedTuple):
 ScoreScope = Literal["pair", "query", "siblings"]
 
 
-class Reranker(Head[SettingsT]):
+class Reranker[SettingsT: Settings](Head[SettingsT]):
     """Rescores an earlier stage's best items."""
 
     score_scope: ClassVar[ScoreScope] = "siblings"

@@ -4,7 +4,6 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -29,10 +28,7 @@ class PromptedConfig(TextHeadConfig):
         return [query, (item, ("item", "query")), *((template, ("query",)) for template in examples)]
 
 
-ConfigT = TypeVar("ConfigT", bound=PromptedConfig)
-
-
-class PromptedReranker(Reranker[ConfigT]):
+class PromptedReranker[ConfigT: PromptedConfig](Reranker[ConfigT]):
     def __init__(self, config: ConfigT, setup: Setup) -> None:
         super().__init__(config, setup)
         self.query_template, self.item_template = Template(config.query, "query"), Template(config.item, "item")
@@ -93,9 +89,6 @@ class PromptedReranker(Reranker[ConfigT]):
         join_examples(folders, target)
 
 
-T = TypeVar("T")
-
-
-def _by_slate(values: list[T], slates: Sequence[Slate]) -> list[list[T]]:
+def _by_slate[T](values: list[T], slates: Sequence[Slate]) -> list[list[T]]:
     ends = np.cumsum([len(slate.items) for slate in slates])
     return [values[end - len(slate.items) : end] for slate, end in zip(slates, ends, strict=True)]

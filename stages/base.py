@@ -14,7 +14,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Generic, Literal, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import numpy as np
 import pandas as pd
@@ -154,10 +154,10 @@ class Job:
 
 
 class Model(ABC):
-    def prepare(self, data: RankingSet) -> None:  # noqa: B027 - few models need it
+    def prepare(self, data: RankingSet) -> None:  # noqa: B027 - optional
         """Do now what work on a shared catalogue its first call would, so that this isn't timed as scoring."""
 
-    def survey(self, shards: Iterator[Shard]) -> None:  # noqa: B027 - few models need it
+    def survey(self, shards: Iterator[Shard]) -> None:  # noqa: B027 - optional
         """Look over a whole data set before its shards are scored."""
 
     @abstractmethod
@@ -171,13 +171,13 @@ class Model(ABC):
         """Its work on these items, which are a replica's share of a catalogue. None if it has none to do."""
         return None
 
-    def add_catalogue_work(self, shares: Sequence[Any]) -> None:  # noqa: B027 - few models need it
+    def add_catalogue_work(self, shares: Sequence[Any]) -> None:  # noqa: B027 - optional
         """Take what all replicas' `catalogue_work` gave."""
 
-    def save_catalogue_work(self, data: RankingSet, folder: Path) -> None:  # noqa: B027 - few models need it
+    def save_catalogue_work(self, data: RankingSet, folder: Path) -> None:  # noqa: B027 - optional
         """Add to its folder what it would otherwise compute again for every set that has this catalogue."""
 
-    def close(self) -> None:  # noqa: B027 - only models with a backbone need it
+    def close(self) -> None:  # noqa: B027 - optional
         """Free its memory for the next stage."""
 
 
@@ -187,12 +187,11 @@ def join_outputs(outputs: Sequence[Any]) -> Output:
     return joined
 
 
-ConfigT = TypeVar("ConfigT", bound=StageConfig)
 Fallback = Callable[[pd.Index, Callable[[], Scores]], Output]
 """From some queries, and a way to read the best ranking so far: a stage's output where it has had no time for them."""
 
 
-class BaseStage(ABC, Generic[ConfigT]):
+class BaseStage[ConfigT: StageConfig](ABC):
     Config: ClassVar[type[StageConfig]]
     makes: ClassVar[str]
     """For messages."""
@@ -253,7 +252,7 @@ class BaseStage(ABC, Generic[ConfigT]):
         """Its settings for data that has no labels. A stage that only calibrates itself on them can do without."""
         return self.config
 
-    def check(self, data: RankingSet, folds: pd.Series) -> None:
+    def check(self, data: RankingSet, folds: pd.Series) -> None:  # noqa: B027 - optional
         """Refuse training `data`, whose labelled queries have these `folds`, that the stage can't work on."""
 
     def check_environment(self) -> None:
@@ -266,7 +265,7 @@ class BaseStage(ABC, Generic[ConfigT]):
         """Names by content whatever the model depends on besides its settings and rows."""
         return self.backbone and self.backbone.fingerprint()
 
-    def fit(self, job: Job, folder: Path) -> None:
+    def fit(self, job: Job, folder: Path) -> None:  # noqa: B027 - optional
         """Train on the `job`, and save the model in `folder`."""
 
     def checkpoint(self, folder: Path) -> Checkpoint | None:
@@ -274,19 +273,19 @@ class BaseStage(ABC, Generic[ConfigT]):
         return Checkpoint(self.backbone, folder) if self.backbone else None
 
 
-class RowsStage(BaseStage[ConfigT]):
+class RowsStage[ConfigT: StageConfig](BaseStage[ConfigT]):
     """Its `fit` saves them as the table `ROWS`."""
 
     makes = "rows"
 
 
-class BackboneStage(BaseStage[ConfigT]):
+class BackboneStage[ConfigT: StageConfig](BaseStage[ConfigT]):
     """Later stages name it in `init_from`."""
 
     makes = "a backbone"
 
 
-class AppliedStage(BaseStage[ConfigT]):
+class AppliedStage[ConfigT: StageConfig](BaseStage[ConfigT]):
     output: ClassVar[type[Output]]
 
     @abstractmethod
@@ -342,7 +341,7 @@ class AppliedStage(BaseStage[ConfigT]):
         return type(self).average is not AppliedStage.average
 
 
-class FieldStage(AppliedStage[ConfigT]):
+class FieldStage[ConfigT: StageConfig](AppliedStage[ConfigT]):
     """Later templates read its text under the stage's name."""
 
     makes, output = "a field", Field
@@ -356,7 +355,7 @@ class FieldStage(AppliedStage[ConfigT]):
         return None if self.side == "item" else lambda queries, _: Field("query", pd.Series("", queries, dtype=str))
 
 
-class Stage(AppliedStage[ConfigT]):
+class Stage[ConfigT: StageConfig](AppliedStage[ConfigT]):
     makes, output = "scores", Scores
     saves_vectors: ClassVar[bool] = False
     """Whether its model holds vectors of its inputs, which no other model's can be compared with."""
@@ -386,7 +385,7 @@ class Stage(AppliedStage[ConfigT]):
         return False
 
 
-class RerankStage(Stage[ConfigT]):
+class RerankStage[ConfigT: StageConfig](Stage[ConfigT]):
     @property
     def score_scope(self) -> ScoreScope:
         return "siblings"
@@ -400,7 +399,7 @@ class RerankStage(Stage[ConfigT]):
         return sum(each.pairs["query"][each.pairs["rescored"]].nunique() for each in scores)
 
 
-class FusionStage(RerankStage[ConfigT]):
+class FusionStage[ConfigT: StageConfig](RerankStage[ConfigT]):
     """It cross-validates by itself."""
 
     def count_reranked(self, scores: Iterator[Scores], reached: int) -> int:

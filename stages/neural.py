@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -105,10 +105,7 @@ class RerankerConfig(NeuralConfig, RerankConfig):
     they replace them."""
 
 
-NeuralT = TypeVar("NeuralT", bound=NeuralConfig)
-
-
-class NeuralStage(Stage[NeuralT]):
+class NeuralStage[NeuralT: NeuralConfig](Stage[NeuralT]):
     head: ClassVar[type[Head[Any]]]
 
     @property

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,14 +13,12 @@ from torch import Tensor, nn
 
 from rankstack.backbones.devices import is_gpu, to_device
 from rankstack.backbones.runtime import Runtime
-from rankstack.heads.base import AllOutOfMemoryError, BatchT, Loss, Process, Trainable
-
-T = TypeVar("T")
+from rankstack.heads.base import AllOutOfMemoryError, Loss, Process, Trainable
 
 Scale = Callable[[Tensor], Tensor]
 
 
-class DataParallel(Generic[BatchT]):
+class DataParallel[BatchT]:
     def __init__(self, model: Trainable[BatchT], runtime: Runtime) -> None:
         from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 
@@ -63,7 +61,7 @@ class DataParallel(Generic[BatchT]):
             self._average_gradients()
         return float(self.accelerator.reduce(total, "mean"))
 
-    def call(self, work: Callable[[], T]) -> T:
+    def call[T](self, work: Callable[[], T]) -> T:
         result: T = self.model(work)
         return result
 

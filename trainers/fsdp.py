@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankstack.backbones.families import layers_of
 from rankstack.core.errors import UserError
-from rankstack.heads.base import BatchT, Loss, Process
+from rankstack.heads.base import Loss, Process
 from rankstack.trainers.ddp import DataParallel, Scale
 
 
-class FullySharded(DataParallel[BatchT]):
+class FullySharded[BatchT](DataParallel[BatchT]):
     """Every pass through a layer fetches its weights from all processes, so all must take the same passes."""
 
     def losses(self, batch: BatchT) -> list[Loss]:
@@ -39,7 +40,7 @@ class FullySharded(DataParallel[BatchT]):
         mesh = init_device_mesh(self.device.type, (self.process.total,))
         for backbone in backbones:
             backbone.all_reduce_max = self.all_reduce_max
-            for layer in _layers(backbone.model):
+            for layer in layers_of(backbone.model):
                 fully_shard(layer, mesh=mesh)
         self._whole = [weight for weight in self.model.parameters() if not _is_sharded(weight)]
         for tensor in (*self._whole, *self.model.buffers()):
@@ -51,11 +52,6 @@ class FullySharded(DataParallel[BatchT]):
             if weight.requires_grad:
                 gradient = torch.zeros_like(weight) if weight.grad is None else weight.grad
                 weight.grad = self.accelerator.reduce(gradient, "mean")
-
-
-def _layers(model: Any) -> list[nn.Module]:
-    stacks = (module for module in model.modules() if isinstance(module, nn.ModuleList))
-    return list(max(stacks, key=lambda stack: sum(weight.numel() for weight in stack.parameters())))
 
 
 def _dummy_pass(loss: Loss) -> Loss:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Generic, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from rankstack.backbones.runtime import Runtime
 from rankstack.core.arrays import Array
 from rankstack.core.errors import UserError
 from rankstack.core.progress import progress, say
-from rankstack.heads.base import BatchT, Loss, Trainable
+from rankstack.heads.base import Loss, Trainable
 from rankstack.trainers import state
 from rankstack.trainers.config import TrainConfig
 from rankstack.trainers.ddp import DataParallel
@@ -25,7 +25,7 @@ from rankstack.trainers.fsdp import FullySharded
 
 
 @dataclass(frozen=True)
-class TrainingPlan(Generic[BatchT]):
+class TrainingPlan[BatchT]:
     """What to learn from. A step depends on the seed and its number alone, so training resumes exactly."""
 
     title: str
@@ -42,7 +42,7 @@ class Step(NamedTuple):
     budgets: list[int]  # the backbones' micro-batch sizes that it was prepared for
 
 
-class Trainer(Generic[BatchT]):
+class Trainer[BatchT]:
     def __init__(
         self, model: Trainable[BatchT], plan: TrainingPlan[BatchT], config: TrainConfig, runtime: Runtime, work: Path
     ) -> None:

@@ -12,7 +12,7 @@ import pandas as pd
 from rankstack.artifacts.saved_run import SavedRun
 from rankstack.commands.run import run_recipe
 from rankstack.core.errors import UserError, unknown
-from rankstack.core.files import StrPath, digest
+from rankstack.core.files import StrPath, as_paths, digest
 from rankstack.core.progress import say
 from rankstack.distributed.child import Child
 from rankstack.recipes import loader
@@ -57,7 +57,7 @@ def compare(
         folder: Where a study keeps its runs and its table.
     """
     sources, values = loader.split_arguments(arguments, settings)
-    outputs = [Path(each).expanduser() for each in ([output] if isinstance(output, str | Path) else output)]
+    outputs = as_paths(output)
     for path in outputs:
         tables.check_output(path)
     if not sources:

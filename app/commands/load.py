@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -18,7 +18,7 @@ from rankstack.core.tables import as_text
 from rankstack.pipeline.cascade import ResidentCascade
 from rankstack.recipes import external_sets, loader
 
-Rows: TypeAlias = pd.DataFrame | str | Mapping[str, Any] | Iterable[str | Mapping[str, Any]]
+type Rows = pd.DataFrame | str | Mapping[str, Any] | Iterable[str | Mapping[str, Any]]
 
 SHOWN = ("query_id", "rank", "item_id", "score", "probability", "position")
 

@@ -16,7 +16,7 @@ from rankstack.artifacts.submission import write_submission
 from rankstack.core.errors import UserError
 from rankstack.core.files import StrPath, check_writable
 from rankstack.core.progress import say
-from rankstack.core.settings import Duration, Settings, parse
+from rankstack.core.settings import Duration, Settings
 from rankstack.core.units import human_duration
 from rankstack.distributed.child import OutOfTimeError
 from rankstack.pipeline.cache import Cache
@@ -67,8 +67,8 @@ def predict(
         started: When a `time_budget` began, on the monotonic clock, if not at this call.
     """
     started = started or time.monotonic()
-    saved, values = SavedRun(run), loader.read_overrides(overrides, settings)
-    config = parse(PredictConfig, {key: values.pop(key) for key in PredictConfig.model_fields if key in values})
+    config, others, settings = loader.take_own(PredictConfig, overrides, settings)
+    saved, values = SavedRun(run), loader.read_overrides(others, settings)
     graph = saved.open(values | {TRUST: config.trust_remote_code})
     task, source = graph.recipe.plugin, graph.recipe.data_path
     path = _output(output or graph.recipe.output, saved, graph.recipe, rehearsing=bool(config.rehearse))

@@ -10,7 +10,7 @@ from pydantic import Field, PositiveInt
 
 from rankstack.artifacts.saved_run import TRUST, SavedRun
 from rankstack.core.errors import UserError
-from rankstack.core.files import StrPath
+from rankstack.core.files import StrPath, as_paths
 from rankstack.core.settings import Duration, Settings
 from rankstack.pipeline.frames import load_with_tables
 from rankstack.recipes import loader
@@ -53,7 +53,7 @@ def tune(
     """
     started = started or time.monotonic()
     config, others, settings = loader.take_own(TuneConfig, overrides, settings)
-    outputs = [Path(each).expanduser() for each in ([output] if isinstance(output, str | Path) else output)]
+    outputs = as_paths(output)
     values = loader.read_overrides(others, settings)
     if not isinstance(source, Mapping) and Path(source).expanduser().is_dir():
         saved = SavedRun(source)

@@ -134,7 +134,8 @@ class Cascade(ABC):
         self, stage: AppliedStage[Any], fitted: Fitted, part: Part, read: Callable[[int], Shard], done: Container[int]
     ) -> Iterator[tuple[int, Output]]:
         model, sizes = self.load(stage, fitted), [len(data.queries) for data in part.shards]
-        self.prepare(model, part, read)
+        if not stage.inputs:  # only a first stage indexes its items
+            self.prepare(model, part, read)
         with progress(f"{stage.name} on {part.name}", sum(sizes), "queries") as bar:
             model.survey(read(number).without_labels() for number, size in enumerate(sizes) if size)
             for number, size in enumerate(sizes):

@@ -1,6 +1,7 @@
 """Merges YAML files and overrides into one mapping: profile, then parent recipes, the recipe, overrides."""
 
 import io
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rankstack.core.errors import UserError, unknown
 from rankstack.core.files import StrPath, read_text
-from rankstack.core.settings import SettingsT, parse
+from rankstack.core.settings import Settings, parse
 from rankstack.recipes.plugins import with_files
 
 BUNDLED = Path(str(files("rankstack.configs")))
@@ -92,11 +93,11 @@ def read_overrides(overrides: Sequence[str], settings: Mapping[str, Any]) -> Val
         except (yaml.YAMLError, OmegaConfBaseException):
             if not is_path:
                 raise UserError(f"{key}: {text!r} is not valid YAML. Quote it, as in '{key}=\"…\"'.") from None
-        layers.append(nested(key, escaped(text) if is_path else parsed))  # a folder may be called 007
-    return merged(*layers, *(nested(key, escaped(value)) for key, value in settings.items()))
+        layers.append(_nested(key, escaped(text) if is_path else parsed))  # a folder may be called 007
+    return merged(*layers, *(_nested(key, escaped(value)) for key, value in settings.items()))
 
 
-def take_own(
+def take_own[SettingsT: Settings](
     schema: type[SettingsT], overrides: Sequence[str], settings: Mapping[str, Any]
 ) -> tuple[SettingsT, list[str], Values]:
     """A command's own settings, and the overrides and settings that are left for the recipe."""
@@ -106,6 +107,11 @@ def take_own(
         [each for each in overrides if each.partition("=")[0] not in own],
         {key: value for key, value in settings.items() if key not in own},
     )
+
+
+def as_overrides(values: Mapping[str, Any]) -> list[str]:
+    """From values by dotted key, as they would be typed."""
+    return [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in values.items()]
 
 
 def split_arguments(arguments: Sequence[StrPath], settings: Mapping[str, Any]) -> tuple[list[Path], Values]:
@@ -165,7 +171,7 @@ def _plain(value: Any) -> Any:
     return escaped(value) if isinstance(value, os.PathLike) else value
 
 
-def nested(key: str, value: Any) -> Values:
+def _nested(key: str, value: Any) -> Values:
     for step in reversed(key.split(".")):
         value = {step: value}
     return spelt_out(value)

@@ -14,8 +14,10 @@ from rankstack.stages.common.shortlist import merge
 CERTAIN = 100  # as a logit
 
 
-def error_sources(task: Task[Any], scored: Iterable[tuple[RankingSet, Scores]], depth: int | None) -> dict[str, float]:
-    """The metric, and what it would gain from a perfect order of the top `depth`, and then from perfect recall."""
+def error_sources(
+    stage: str, task: Task[Any], scored: Iterable[tuple[RankingSet, Scores]], depth: int | None
+) -> dict[str, Any]:
+    """A table's row: the metric, and its gains from a perfect order of the top `depth`, then from perfect recall."""
     measured = []
     for data, scores in scored:
         labels = data.labels
@@ -23,7 +25,8 @@ def error_sources(task: Task[Any], scored: Iterable[tuple[RankingSet, Scores]], 
         rankings = (scores, _perfectly_ordered(data, scores, depth), _perfectly_ordered(data, positives, None))
         measured.append([task.measure(data, each) for each in rankings])
     actual, reordered, perfect = (pooled(pd.concat(units)) for units in zip(*measured, strict=True))
-    return {"metric": actual, "misranked": reordered - actual, "outside the candidates": perfect - reordered}
+    gains = {"misranked": reordered - actual, "outside the candidates": perfect - reordered}
+    return {"stage": stage, "depth": depth or "all", "metric": actual, **gains}
 
 
 def _perfectly_ordered(data: RankingSet, scores: Scores, depth: int | None) -> Scores:

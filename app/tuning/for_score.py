@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ from rankstack.reports import tables
 from rankstack.reports.display import Block, Displayed
 from rankstack.tuning.held_out import HeldOut
 from rankstack.tuning.search import Search
-from rankstack.tuning.trials import Changes, Trials, as_overrides, with_changes
+from rankstack.tuning.trials import Changes, Trials, with_changes
 
 HEADER = "# Written by rankstack tune"
 OPENINGS = {".csv": b"trial,state,value,", ".yaml": HEADER.encode()}
@@ -76,12 +76,13 @@ def tune_recipe(
     with closing(Trials(base, overrides, folder / "trials", started, budget and budget - MARGIN)) as trials:
         search = Search(trials, recipe.search, recipe.seed)
         changes, best = search.run(trials_after=2 * curve + errors) if budget else ({}, trials.baseline)
-        points, sources, asked_for = [], [], curve or errors
-        with suppress(OutOfTimeError):
+        points, sources = [], []
+        try:
             sources = trials.validate(changes, with_errors=True).errors if errors else []
             for point in _learning_curve(trials, changes, metric) if curve else ():
                 points.append(point)  # one by one, so that those before a timeout are kept
-            asked_for = False
+        except OutOfTimeError:
+            notes.append("The budget ended before the learning curve or the errors did. Raise it, and run this again.")
 
     rows = ~trials.units["chooses"].to_numpy()
     held_out = HeldOut.of(
@@ -89,10 +90,8 @@ def tune_recipe(
     )
     table = pd.DataFrame(search.history, columns=["trial", "state", "value", *recipe.search, "failure"], dtype=object)
     if budget:
-        notes = _summary(search, changes, held_out, int(rows.sum()), recipe.plugin.units)
-        notes.append(f"Wrote {', '.join(map(str, outputs))}")
-    if asked_for:
-        notes.append("The budget ended before the learning curve or the errors did. Raise it, and run this again.")
+        summary = _summary(search, changes, held_out, int(rows.sum()), recipe.plugin.units)
+        notes = [*summary, f"Wrote {', '.join(map(str, outputs))}", *notes]
     for path in outputs:
         if path.suffix.lower() == ".csv":
             tables.save_csv(table, path)
@@ -145,13 +144,13 @@ def _summary(search: Search, changes: Changes, held_out: HeldOut, count: int, un
 
 
 def _spelt_out(changes: Changes) -> str:
-    return " ".join(f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in changes.items())
+    return " ".join(loader.as_overrides(changes))
 
 
 def _write_recipe(path: Path, base: Values, overrides: Values, changes: Changes) -> None:
     """Whole, so that it doesn't change with the recipes that it came from. `limit` only made the search cheaper."""
     kept = {key: value for key, value in overrides.items() if key != "limit"}
-    values = loader.merged(base, kept, as_overrides(changes))
+    values = loader.merged(base, kept, loader.read_overrides((), changes))
     values.pop("output", None)
     if values.get("profile") != base.get("profile"):  # which replaced the recipe's own runtime values
         values["runtime"] = loader.escaped(Recipe.layered(base, overrides).values()["runtime"])

@@ -101,11 +101,12 @@ def tune_run(
 
 
 def _errors(replay: Replay, submitted: str) -> list[dict[str, Any]]:
-    figures, rows = replay.saved.metrics()["stages"], []
-    for name in filter(replay.graph.rankers.__contains__, replay.graph.cascade(submitted)):
-        scored, depth = [(replay.data, replay.recorded(name))], figures[name]["depth"]
-        rows.append({"stage": name, "depth": depth or "all", **error_sources(replay.task, scored, depth)})
-    return rows
+    figures = replay.saved.metrics()["stages"]
+    return [
+        error_sources(name, replay.task, [(replay.data, replay.recorded(name))], figures[name]["depth"])
+        for name in replay.graph.cascade(submitted)
+        if name in replay.graph.rankers
+    ]
 
 
 def _write(path: Path, result: TunedRun, saved: SavedRun) -> None:

@@ -119,13 +119,9 @@ class Trials:
         return self.folder / f"{digest(self._data_key, settings)}.json"
 
 
-def as_overrides(changes: Changes) -> Values:
-    return loader.read_overrides((), changes)
-
-
 def with_changes(base: Values, overrides: Values, changes: Changes) -> Recipe:
     """The recipe as a trial runs it: each stage trains once, and many rows are left to tell trials apart."""
-    recipe = Recipe.layered(base, loader.merged(overrides, as_overrides(changes)))
+    recipe = Recipe.layered(base, loader.merged(overrides, loader.read_overrides((), changes)))
     split = {"holdout": True} if recipe.split.file else {"holdout": True, "folds": 2}
     stages = {name: each.model_copy(update={"folds": each.folds and [0]}) for name, each in recipe.stages.items()}
     return recipe.model_copy(update={"split": recipe.split.model_copy(update=split), "stages": stages})
@@ -146,6 +142,6 @@ def _validate(values: Values, with_errors: bool) -> Validated:
         choosing = {name: replace(each, units=each.units[chooses]) for name, each in validations.items()}
         chosen, errors = choose_stage(graph, choosing, quietly=True), []
         for name in filter(validations.__contains__, graph.cascade(chosen) if with_errors else ()):
-            scored, depth = fitting.scoring.scores(name, data.folds[0]), validations[name].depth
-            errors.append({"stage": name, "depth": depth or "all", **error_sources(recipe.plugin, scored, depth)})
+            scored = fitting.scoring.scores(name, data.folds[0])
+            errors.append(error_sources(name, recipe.plugin, scored, validations[name].depth))
     return Validated(validations[chosen].units[["value", "weight", "group"]].assign(chooses=chooses), errors)

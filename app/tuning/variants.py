@@ -1,6 +1,5 @@
 """The ways to predict with a saved run that need no training. No label has a say in which are listed."""
 
-import json
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ import numpy as np
 
 from rankstack.core.arrays import Array
 from rankstack.recipes.graph import Graph
+from rankstack.recipes.loader import as_overrides
 from rankstack.stages.blend import Blend
 
 DEPTHS = (2, 3, 5, 10, 15, 20, 30, 50, 100, 200, 500)
@@ -53,7 +53,7 @@ class Variant:
         return type(self)(name, tuple(change for change in self.changes if change.stage in cascade))
 
     def overrides(self, submitted: str) -> list[str]:
-        own = [f"stages.{stage}.{key}={json.dumps(value, separators=(',', ':'))}" for stage, key, value in self.changes]
+        own = as_overrides({f"stages.{stage}.{key}": value for stage, key, value in self.changes})
         return own if self.submit == submitted else [f"submit={self.submit}", *own]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from rankstack.backbones.checkpoint import Checkpoint, quietly
 from rankstack.backbones.devices import is_gpu, trim_heap
 from rankstack.backbones.engines.base import Engine, Output, Reader
 from rankstack.backbones.engines.loading import load_model
+from rankstack.backbones.families import layers_of
 from rankstack.backbones.fastpaths import onednn, unpadded
 from rankstack.backbones.fastpaths.layouts import fused_backward_is_slow
 from rankstack.backbones.memory import recomputes
@@ -34,7 +35,6 @@ FEWEST_BATCH_TOKENS = 64
 PROBES = ("Which of these two?", "Which of these two answers the question, and why?", "Which one?")
 FLOAT32_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.1  # of a fast path's distance from the plain one, over the latter's norm
 
-T = TypeVar("T")
 
 Forward = Callable[[Sequence[Tokens]], Tensor]
 
@@ -96,13 +96,23 @@ class Transformer(Engine):
                 raise UserError(f"'{self.checkpoint.base[0]}' lacks weights that this stage needs: {name}.")
 
     def _prepare_to_train(self) -> None:
+        config = self.checkpoint.config
+        if config.frozen_layers:
+            self._freeze(config.frozen_layers)
         for weight in self._new.values():
             weight.requires_grad_(True)
-        config = self.checkpoint.config
         if self.model.supports_gradient_checkpointing and recomputes(self.checkpoint, self.runtime):
             self.model.gradient_checkpointing_enable({"use_reentrant": False})
         elif config.gradient_checkpointing:
             raise UserError(f"'{config.model}' has no gradient checkpointing. Lower runtime.batch_tokens instead.")
+
+    def _freeze(self, count: int) -> None:
+        """All that lies outside the later layers too, or a shared position bias would draw the gradient down."""
+        if count >= len(layers := layers_of(self.model)):
+            raise UserError(f"backbone.frozen_layers must be below the model's {len(layers)} layers, not {count}.")
+        trained = {weight for layer in layers[count:] for weight in layer.parameters()}
+        for weight in set(self.model.base_model.parameters()) - trained:
+            weight.requires_grad_(False)
 
     def _speed_up(self, output: Output, trainable: bool) -> None:
         if not self.runtime.fast_paths:
@@ -235,7 +245,7 @@ class Transformer(Engine):
         return results
 
 
-def within_memory(backbones: Sequence[Transformer], work: Callable[[], T]) -> T:
+def within_memory[T](backbones: Sequence[Transformer], work: Callable[[], T]) -> T:
     """Do the work again in smaller micro-batches for as long as it runs out of memory."""
     while True:
         try:

@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rankstack.backbones.devices import cpu_capabilities
+
 
 @cache
 def is_faster() -> bool:
-    described: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()  # torch 2.10 lacks it
+    described = cpu_capabilities()
     return bool(described.get("avx512_f") and "AMD" in described["cpu_name"] and torch.backends.mkldnn.is_available())
 
 
@@ -36,7 +38,7 @@ class Linear(nn.Linear):
     def forward(self, rows: Tensor) -> Tensor:
         if rows.ndim < 2 or not rows.numel():
             return super().forward(rows)
-        result: Tensor = _Product.apply(rows, self.weight, self.bias)  # type: ignore[no-untyped-call]
+        result: Tensor = _Product.apply(rows, self.weight, self.bias)
         return result
 
 

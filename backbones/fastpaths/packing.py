@@ -44,7 +44,7 @@ def distinct_prefixes(sequences: Sequence[list[int]]) -> int:
 
 def pack(sequences: Sequence[list[int]], row_limit: int, hidden_size: int) -> list[Row]:
     order = np.array(sorted(range(len(sequences)), key=sequences.__getitem__))
-    ordered = [sequences[index] for index in order]
+    ordered = [sequences[index] for index in order.tolist()]
     shared = _shared_lengths(ordered)
     cuts = _cheapest_cuts(np.array(list(map(len, ordered))), shared, row_limit, hidden_size)
     return [_row(ordered[start:end], shared[start:end], order[start:end]) for start, end in pairwise(cuts)]

@@ -75,12 +75,13 @@ def length_features(data: RankingSet, fields: Sequence[str], keys: pd.DataFrame)
 
 def _own_scores(scores: Scores) -> Array:
     """Raw scores, blank where they are an earlier stage's and so on another scale."""
-    return np.where(scores.pairs["rescored"], scores.pairs["score"], np.nan)
+    return np.asarray(np.where(scores.pairs["rescored"], scores.pairs["score"], np.nan))
 
 
 def _nth(scores: Scores, values: Array, rank: int) -> Array:
     segments = scores.segments
-    return np.where(segments.sizes >= rank, values[segments.starts + np.minimum(rank, segments.sizes) - 1], np.nan)
+    nth = values[segments.starts + np.minimum(rank, segments.sizes) - 1]
+    return np.asarray(np.where(segments.sizes >= rank, nth, np.nan))
 
 
 def _confidence(scores: Scores, top_items: int) -> Columns:

@@ -1,7 +1,7 @@
 """Exact top-k over each pool, a block of queries at a time."""
 
 from collections.abc import Callable
-from typing import Concatenate, Generic, ParamSpec, TypeVar
+from typing import Concatenate
 
 import numpy as np
 import pandas as pd
@@ -13,9 +13,6 @@ from rankstack.core.data import RankingSet
 from rankstack.core.scores import Scores
 
 SCORES_A_BLOCK = 2**25
-
-T = TypeVar("T")
-P = ParamSpec("P")
 
 
 def search(
@@ -48,7 +45,7 @@ def search_vectors(data: RankingSet, queries: Tensor, items: Tensor, temperature
         return search(data, lambda rows, columns: queries[rows] @ items[columns].T, temperature, depth)
 
 
-class PerCatalogue(Generic[P, T]):
+class PerCatalogue[**P, T]:
     """Work on a set's items, done again only when they change, since all shards of a catalogue share them.
 
     Any further arguments have to follow from the items.

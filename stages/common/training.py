@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -16,10 +16,8 @@ from rankstack.trainers.loop import Trainer, TrainingPlan
 PROBED_STEPS = 4
 HISTORY = "history.json"
 
-ModelT = TypeVar("ModelT", bound=Trainable[Any])
 
-
-def train_and_save(
+def train_and_save[ModelT: Trainable[Any]](
     build: Callable[[], ModelT],
     plan_for: Callable[[ModelT], TrainingPlan[Any]],
     config: TrainConfig,
