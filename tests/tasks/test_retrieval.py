@@ -12,13 +12,14 @@ from rankstack.stages.common.shortlist import merge
 from rankstack.testing import random_scores
 from tests.support.building import task
 from tests.support.planted import write_retrieval
+from tests.support.reference_metrics import reference_measure
 
 WORDS = {"words": {"kind": "lexical", "method": "bm25"}}
 
 
 def judged(folder, run_file, name):
     labels = pd.read_csv(folder / "labels.csv").rename(columns={"item_id": "doc_id"})
-    measure = ir_measures.parse_measure(name.replace("MAP", "AP").replace("Recall", "R"))
+    measure = reference_measure(name.replace("MAP", "AP").replace("Recall", "R"))
     return measure.calc_aggregate(labels, ir_measures.read_trec_run(str(run_file)))
 
 

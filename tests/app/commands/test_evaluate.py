@@ -12,6 +12,7 @@ import rankstack
 from rankstack import UserError
 from tests.support.building import task
 from tests.support.commands import cli
+from tests.support.reference_metrics import reference_measure
 
 METRICS = ["nDCG@10", "nDCG@3", "MAP@5", "MAP", "MRR", "Precision@5", "P@40", "Recall@7"]
 QRELS, RUN = "a 0 x 1\nb 0 y 2\n", "a Q0 x 1 2 t\nb Q0 x 1 2 t\nb Q0 y 2 1 t\n"
@@ -43,7 +44,7 @@ def test_a_trec_run_scores_as_in_ir_measures(seed):
 
     result = rankstack.evaluate("run", labels="qrels", metrics=METRICS)
     for name in METRICS:
-        measure = ir_measures.parse_measure(name)
+        measure = reference_measure(name)
         theirs = list(measure.iter_calc(ir_measures.read_trec_qrels("qrels"), ir_measures.read_trec_run("run")))
         ours = result.per_query.set_index("id")[name].to_dict()
         assert ours == pytest.approx({each.query_id: each.value for each in theirs})
