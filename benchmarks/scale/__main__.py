@@ -16,6 +16,7 @@ from rankstack.reports import terminal
 
 HERE = Path(__file__).parent
 TRAIN, TEST, ITEMS, QUERIES = 139_000, 20_000, 1_000_000, 2_000
+LEXICAL_ITEMS, WORDS_AN_ITEM = 200_000, 25
 LONG_NOTEBOOK = [3300, 1700]  # code and markdown cells
 SECONDS_BETWEEN_READINGS = 0.5
 
@@ -71,6 +72,12 @@ def catalogue(folder, work):
     yield run(f"run, with exact recall over {ITEMS:,} items", "catalogue.yaml", data, work)
 
 
+def lexical(folder, work):
+    data = _made(folder / "lexical", generated.write_catalogue, LEXICAL_ITEMS, QUERIES // 4, WORDS_AN_ITEM)
+    case = f"run, with the default lexical stage over {LEXICAL_ITEMS:,} items"
+    yield run(case, "catalogue.yaml", data, work, "stages={recall: null, words: {kind: lexical}}")
+
+
 def _made(folder, write, *sizes):
     """In another process, which gives its memory back."""
     if not folder.exists():
@@ -86,6 +93,7 @@ CASES = {
     "best": best,
     "long": long_notebook,
     "catalogue": catalogue,
+    "lexical": lexical,
 }
 
 

@@ -73,13 +73,13 @@ def _write_encoder(folder, words):
     transformers.AutoModel.from_config(config).save_pretrained(folder)
 
 
-def write_catalogue(folder, items, queries):
+def write_catalogue(folder, items, queries, words=6):
     """For the retrieval task, with an encoder of no layers: vectors as wide as MiniLM's, at next to no cost."""
     import transformers
 
     writer = Generator()
     folder.mkdir(parents=True)
-    catalogue = pd.DataFrame({"id": range(items), "text": map(" ".join, writer.texts(np.full(items, 6)))})
+    catalogue = pd.DataFrame({"id": range(items), "text": map(" ".join, writer.texts(np.full(items, words)))})
     catalogue.to_parquet(folder / "items.parquet")
     asked = catalogue.sample(2 * queries, random_state=0)
     asked.to_parquet(folder / "queries.parquet")
