@@ -27,13 +27,16 @@ ROWS = {
     "bm25-run": "bm25:run",
 }
 ON_REQUEST = {
-    "time-to-score": "time_to_score:time_to_score",
+    "time-to-score": "time_to_score:eedi",
+    "time-to-score-scifact": "time_to_score:scifact",
+    "time-to-score-notebooks": "time_to_score:notebooks",
     "notebook-recall-train-longer": "notebooks:recall_train_longer",
     "llm-pairwise-score-vllm": "vllm:pairwise_score",
     "encode-int8": "int8:encode",
     "encode-int8-mpnet": "int8:encode_with_mpnet",
 }
 OF_ALL_LENGTHS = ("notebook-recall-train", "time-to-score", "encode-int8", "bm25")  # and the rows whose names start so
+NEED_SCIFACT = ("bm25-run", "time-to-score-scifact")
 SHOWN = ("name", "peer", "precision", "ratio", "token_ratio", "share_of_limit", "metric", "peer_metric")
 
 
@@ -41,7 +44,7 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed")
     parser.add_argument("eedi", type=Path)
     parser.add_argument("notebooks", type=Path)
-    parser.add_argument("--scifact", type=Path, help="Without it, bm25-run is left out.")
+    parser.add_argument("--scifact", type=Path, help="Without it, the rows that need it are left out.")
     parser.add_argument("--rows", nargs="+", choices=ROWS | ON_REQUEST, default=list(ROWS))
     parser.add_argument("--lengths", choices=LENGTHS, default="all", help="Or the shortest or longest quarter.")
     parser.add_argument("--output", type=Path, default=Path("build/bench.json"))
@@ -56,7 +59,7 @@ def main():
     for name in arguments.rows:
         if arguments.lengths != "all" and name.startswith(OF_ALL_LENGTHS):
             continue
-        if name == "bm25-run" and not arguments.scifact:
+        if name in NEED_SCIFACT and not arguments.scifact:
             continue
         function, *given = (ROWS | ON_REQUEST)[name].split()
         found = resolve_name(f"{__package__}.{function}")(*given, data)
