@@ -50,11 +50,6 @@ class GridConfig(HeadConfig):
     transformer_dropout: Share = 0.1
     vector_dropout: Share = 0.7
     """At 1 it reads only the vectors' cosines, which is best where a few groups wrote all the training data."""
-    query_dropout: float = Field(0.0, ge=0, lt=1)
-    """The share of the siblings to leave out of each training step, so that they are never seen twice together."""
-    item_dropout: float = Field(0.0, ge=0, lt=1)
-    """The same for the items that are no remaining query's positive."""
-    merges: bool = False
     members: PositiveInt = 1
     """Train this many networks side by side, and average them."""
     before_weight: NonNegativeFloat = 4.0
@@ -142,7 +137,7 @@ class Grid(Reranker[GridConfig]):
             return process.mean(self._loss(inputs.to(self.device), truth), len(batch.slates))
 
         data = batch.shard.data
-        micro_batches = self._micro_batches(batch.shard, process.share(matrices_to_train(batch, self.config)))
+        micro_batches = self._micro_batches(batch.shard, process.share(matrices_to_train(batch)))
         return [partial(loss, each.inputs, Truth.of(data, each.matrices)) for each in micro_batches]
 
     def rescore(self, shard: Shard, slates: Sequence[Slate]) -> Verdict:
@@ -229,11 +224,9 @@ def matrices_to_score(data: RankingSet, slates: Sequence[Slate]) -> list[ScoreMa
     return [part for matrix in whole for part in matrix.split(MOST_PAIRS_TO_SCORE)]
 
 
-def matrices_to_train(batch: Batch, config: GridConfig) -> list[ScoreMatrix]:
+def matrices_to_train(batch: Batch) -> list[ScoreMatrix]:
     matrices = []
     for whole in map(ScoreMatrix.of, sibling_groups(batch.shard.data, batch.slates)):
-        if config.query_dropout or config.item_dropout:
-            whole = whole.thinned(config.query_dropout, config.item_dropout, batch.rng, config.merges)
         share_kept = min(MOST_ITEMS_TO_TRAIN / len(whole.items), 1)
         parts = whole.split(int(MOST_PAIRS_TO_TRAIN / share_kept))
         matrices += [part.sampled(MOST_ITEMS_TO_TRAIN, batch.rng) for part in parts]

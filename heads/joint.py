@@ -70,7 +70,7 @@ class Joint(Grid):
 
     def losses(self, batch: Batch, process: Process) -> list[Loss]:
         data = batch.shard.data
-        matrices = process.share(matrices_to_train(batch, self.config))
+        matrices = process.share(matrices_to_train(batch))
         if not matrices:
             return []
         micro_batches = [(each, Truth.of(data, each.matrices)) for each in self._micro_batches(batch.shard, matrices)]

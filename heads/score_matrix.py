@@ -59,25 +59,6 @@ class ScoreMatrix:
         is_positive = np.isin(self.items, np.concatenate([slate.positives for slate in self.slates]))
         return self.select(np.sort(np.argsort(rng.random(len(self.items)) - is_positive)[:most_items]))
 
-    def thinned(self, query_share: float, item_share: float, rng: np.random.Generator, merges: bool) -> Self:
-        """Without about these shares of its queries and its items."""
-        draws = rng.random(len(self.slates))
-        rows = np.flatnonzero((draws >= query_share) | (draws == draws.max()))
-        slates, is_kept = [self.slates[row] for row in rows.tolist()], rng.random(len(self.items)) >= item_share
-        if merges:
-            is_kept[-1] = True
-            kept = self.items[is_kept]
-
-            def moved(slate: Slate) -> Slate:
-                positives = kept[kept.searchsorted(slate.positives)]
-                target = np.isin(slate.items, positives).astype(float)
-                return replace(slate, positives=positives, target=target, relevance=target)
-
-            slates = list(map(moved, slates))
-        else:
-            is_kept |= np.isin(self.items, np.concatenate([slate.positives for slate in slates]))
-        return type(self)(slates, self.queries[rows], self.items[is_kept], self.prior[rows][:, is_kept])
-
     def pairs(self, **padded: Array) -> pd.DataFrame:
         """A row for each query and item, with a column for each of these matrices, whose padding is dropped."""
         queries, items = self.prior.shape

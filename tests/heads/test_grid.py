@@ -102,7 +102,7 @@ def test_a_matrix_that_is_too_large_is_read_in_parts_and_loses_no_pair(tiny, pla
     for limit, value in {"MOST_PAIRS_TO_TRAIN": 8, "MOST_ITEMS_TO_TRAIN": 4, "MOST_PAIRS_TO_SCORE": 24}.items():
         monkeypatch.setattr(grid, limit, value)
 
-    parts = matrices_to_train(batch, head.config)
+    parts = matrices_to_train(batch)
     assert sorted(query for part in parts for query in part.queries) == list(shard.data.queries.index)
     assert max(part.prior.size for part in parts) == 8
     assert all(slate.positives[0] in part.items for part in parts for slate in part.slates)
