@@ -52,7 +52,7 @@ class Checkpoint:
 
     @cached_property
     def architecture(self) -> Any:
-        """The transformers config, with the configured dropout."""
+        """The transformers config, with the configured dropout and layers."""
         from transformers import AutoConfig
 
         architecture = self.load(AutoConfig)
@@ -62,6 +62,8 @@ class Checkpoint:
             for name, value in text.to_dict().items():
                 if name.endswith(("dropout", "dropout_prob", "dropout_rate", "pdrop")) and isinstance(value, float):
                     setattr(text, name, self.config.dropout)
+        if self.config.layers is not None:
+            _keep_layers(_text_part(architecture), self.config.layers)
         return architecture
 
     @property
@@ -137,6 +139,16 @@ class Checkpoint:
 
 def _text_part(architecture: Any) -> Any:
     return getattr(architecture, "text_config", None) or architecture
+
+
+def _keep_layers(text: Any, count: int) -> None:
+    if count > text.num_hidden_layers:
+        raise UserError(f"backbone.layers is {count}, but the model has only {text.num_hidden_layers}.")
+    if not count and family_of(text).unpads not in ("bert", "mpnet"):  # others' code counts on a layer
+        raise UserError(f"backbone.layers=0 is for BERT, RoBERTa and MPNet, and not for {text.model_type}.")
+    text.num_hidden_layers = count
+    if getattr(text, "layer_types", None):
+        text.layer_types = text.layer_types[:count]
 
 
 @contextmanager

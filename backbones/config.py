@@ -52,6 +52,8 @@ class BackboneConfig(Settings):
     """`null` keeps the checkpoint's. 0 is faster, and as good over a few epochs."""
     lora: Lora | None = None
     """Train an adapter in place of all weights."""
+    layers: NonNegativeInt | None = None
+    """Keep only this many of the model's first layers. At 0, a BERT or MPNet is a bag of its token embeddings."""
     frozen_layers: NonNegativeInt = 0
     """Leave the embeddings and this many of the first layers as they are. Half of them saves a third of a step's time,
     and about half of its memory."""
@@ -75,6 +77,8 @@ class BackboneConfig(Settings):
             raise ValueError(
                 f"engine={self.engine} doesn't quantise as it loads, so it can't go with quantize.{advice}"
             )
+        if self.layers is not None and self.engine == "vllm":
+            raise ValueError("engine=vllm loads whole models, so it can't go with layers.")
         if unknown := self.vllm.keys() - VLLM_ARGUMENTS:
             raise ValueError(f"vllm takes {', '.join(sorted(VLLM_ARGUMENTS))}; not {', '.join(sorted(unknown))}.")
         return self

@@ -57,8 +57,9 @@ class GeneratorConfig(Settings):
 
     def author(self) -> object:
         """Names whatever decides a stage's text, besides its prompts and sampling."""
-        if self.backbone:
-            return self.backbone.fingerprint(), self.backbone.quantize, self.backbone.max_tokens
+        if backbone := self.backbone:
+            cut = () if backbone.layers is None else (backbone.layers,)
+            return backbone.fingerprint(), backbone.quantize, backbone.max_tokens, *cut
         return self.api and (self.api.model, self.api.server, self.api.skip_unanswered)
 
 

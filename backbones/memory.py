@@ -98,7 +98,7 @@ def training_bytes(shape: Shape, runtime: Runtime, recomputing: bool) -> float:
     if checkpoint.config.lora:
         state += int(shape.weight_bytes(size, checkpoint.quantization))
     in_layers = shape.projected + shape.experts
-    if runtime.fsdp:
+    if runtime.fsdp and shape.layers:
         unsharded = 1 - in_layers / shape.parameters * (1 - 2 / shape.layers)
         state = int(state * (unsharded + (1 - unsharded) / runtime.trainer_count))
     kept = shape.layer_bytes(size) * (2 if recomputing else shape.layers + 1) + shape.layers * shape.width * 4

@@ -71,7 +71,7 @@ class Throughput:
         weights = products * (shape.projected + shape.active_experts) + shape.adapter_weights(self.rank)
         attending = shape.layers * shape.attention_width * passes.attended / ATTENTION_EFFICIENCY
         operations = 2 * weights * passes.tokens + 4 * attending
-        adapted = ADAPTER_TRAFFIC * size * shape.adapter_weights(1) / 2 / shape.layers if self.rank else 0
+        adapted = ADAPTER_TRAFFIC * size * shape.adapter_weights(1) / 2 / max(shape.layers, 1) if self.rank else 0
         vectors = (VECTOR_TRAFFIC * shape.vector_bytes(size) + adapted) * passes.tokens
         attention = ATTENTION_TRAFFIC * shape.attention_bytes * passes.attended
         read = shape.weight_bytes(size, self.quantization)

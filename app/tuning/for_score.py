@@ -29,7 +29,7 @@ from rankstack.tuning.trials import Changes, Trials, with_changes
 HEADER = "# Written by rankstack tune"
 OPENINGS = {".csv": b"trial,state,value,", ".yaml": HEADER.encode()}
 CURVE_SHARES = (0.125, 0.25, 0.5, 1.0)
-MARGIN = 3  # seconds, to stop a trial and write the results
+MARGIN, MARGIN_SHARE = 3, 0.005  # seconds and of the budget: to start Python, stop a trial and write the results
 MOST_SHOWN = 10
 
 
@@ -73,7 +73,8 @@ def tune_recipe(
         check_space(base, overrides)
 
     metric, notes = recipe.plugin.metric, []
-    with closing(Trials(base, overrides, folder / "trials", started, budget and budget - MARGIN)) as trials:
+    for_trials = budget and budget * (1 - MARGIN_SHARE) - MARGIN
+    with closing(Trials(base, overrides, folder / "trials", started, for_trials)) as trials:
         search = Search(trials, recipe.search, recipe.seed)
         changes, best = search.run(trials_after=2 * curve + errors) if budget else ({}, trials.baseline)
         points, sources = [], []

@@ -35,7 +35,8 @@ def load_model(
     quantizes = bool(checkpoint.config.quantize or placement.quantize)
     origin = None
     if checkpoint.is_causal and not trainable and output != "class_logits":
-        settings = (auto_class, dtype, quantizes, placement.gpus, checkpoint.config.trust_remote_code, runtime)
+        config = checkpoint.config
+        settings = (auto_class, dtype, quantizes, placement.gpus, config.layers, config.trust_remote_code, runtime)
         origin = Origin(checkpoint.base, settings)
     if (model := spare.take(origin)) is not None:
         return model, set()

@@ -3,6 +3,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer import modules
 
+from rankstack import UserError
 from rankstack.backbones.checkpoint import Checkpoint
 from rankstack.backbones.config import BackboneConfig
 from rankstack.backbones.embedder import Embedder
@@ -81,3 +82,25 @@ def test_the_real_minilm_gives_sentence_transformers_vectors():
         ["Adds the denominators", "import pandas as pd\n" * 99, "é 数"],
     )
     same(vectors(embedder(name), texts), SentenceTransformer(name).encode(texts))
+
+
+@pytest.mark.parametrize(
+    ("kind", "layers"), [("bert", 0), ("bert", 1), ("mpnet", 0), ("modernbert", 1), ("deberta-v2", 1), ("qwen2", 1)]
+)
+def test_a_model_is_cut_to_its_first_layers_and_saved_so(tiny, tmp_path, kind, layers):
+    whole = embedder(tiny[kind], "mean").requires_grad_(False)
+    body = whole.backbone.model
+    stack = next(each for each in body.modules() if isinstance(each, torch.nn.ModuleList))
+    del stack[layers:]
+
+    cut = embedder(tiny[kind], "mean", trainable=True, layers=layers)
+    same(vectors(cut), vectors(whole))
+    cut.save(tmp_path)
+    same(vectors(embedder(tmp_path, "mean")), vectors(whole))
+
+
+def test_a_model_refuses_a_number_of_layers_that_it_cannot_run_with(tiny):
+    with pytest.raises(UserError, match="layers is 3, but the model has only 2"):
+        embedder(tiny["bert"], layers=3)
+    with pytest.raises(UserError, match="not for modernbert"):
+        embedder(tiny["modernbert"], layers=0)
