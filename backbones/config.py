@@ -55,8 +55,7 @@ class BackboneConfig(Settings):
     layers: NonNegativeInt | None = None
     """Keep only this many of the model's first layers. At 0, a BERT or MPNet is a bag of its token embeddings."""
     frozen_layers: NonNegativeInt = 0
-    """Leave the embeddings and this many of the first layers as they are. Half of them saves a third of a step's time,
-    and about half of its memory."""
+    """Leave the embeddings and this many of the first layers as they are, with no gradient through them."""
     quantize: Literal["nf4"] | None = None
     """Load the weights in 4 bits through bitsandbytes. With `lora`, this is QLoRA."""
     gradient_checkpointing: Annotated[bool | None, Affects.NOTHING] = None
