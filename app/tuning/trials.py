@@ -1,6 +1,7 @@
 """A trial validates a recipe under some changes. It runs in a child process, so that it can be stopped in time.
 
 Half of the groups train. Of the others, two thirds decide between trials, and one third only reports on the result.
+The best trial is run again with the halves swapped.
 """
 
 import math
@@ -10,10 +11,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import pandas as pd
 
-from rankstack.core.arrays import Array
 from rankstack.core.data import table_digest
 from rankstack.core.errors import UserError
 from rankstack.core.files import digest, read_json, write_json
@@ -30,6 +29,7 @@ from rankstack.trainers.folds import first_groups
 from rankstack.tuning.errors import error_sources
 
 CHOOSING_SHARE = 2 / 3
+FIRST_FOLD = "split.first_fold"
 PLACES = ("data", "output", "cache", "extra")
 
 Changes = Mapping[str, Any]  # by dotted key
@@ -96,9 +96,6 @@ class Trials:
             raise OutOfTimeError
         return self._in_child(self.recipe(changes), with_errors, left)
 
-    def mean(self, trial: Trial, rows: Array) -> float:
-        return float(np.average(np.array(trial.values)[rows], weights=self.units["weight"][rows]))
-
     def close(self) -> None:
         if self._child:
             self._child.close()
@@ -119,10 +116,25 @@ class Trials:
         return self.folder / f"{digest(self._data_key, settings)}.json"
 
 
+class CrossValidation:
+    """Trials that validate on both halves in turn, which doubles the rows that can show a gain."""
+
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
+        self.baseline = self.run({})
+        self.units = pd.concat([trials.units, trials.validate({FIRST_FOLD: 1}).units], ignore_index=True)
+
+    def run(self, changes: Changes) -> Trial:
+        first, second = (self._trials.run({**changes, FIRST_FOLD: fold}) for fold in (0, 1))
+        values = first.values and second.values and first.values + second.values
+        return Trial(first.seconds + second.seconds, values, first.failure or second.failure)
+
+
 def with_changes(base: Values, overrides: Values, changes: Changes) -> Recipe:
     """The recipe as a trial runs it: each stage trains once, and many rows are left to tell trials apart."""
     recipe = Recipe.layered(base, loader.merged(overrides, loader.read_overrides((), changes)))
-    split = {"holdout": True} if recipe.split.file else {"holdout": True, "folds": 2}
+    folds = recipe.split.folds if recipe.split.file else 2
+    split = {"holdout": True, "folds": folds, "first_fold": changes.get(FIRST_FOLD, 0)}
     stages = {name: each.model_copy(update={"folds": each.folds and [0]}) for name, each in recipe.stages.items()}
     return recipe.model_copy(update={"split": recipe.split.model_copy(update=split), "stages": stages})
 
