@@ -84,10 +84,11 @@ class RankingSet:
         """Join sets whose keys don't clash: subsets of one set, or sets that were `shifted` apart."""
         if len(sets) == 1:
             return sets[0]
+        items = list({id(part.items): part.items for part in sets}.values())
         return replace(
             sets[0],
             queries=joined([part.queries for part in sets]),
-            items=joined(list({id(part.items): part.items for part in sets}.values())),
+            items=items[0] if len(items) == 1 else joined(items),
             labels=pd.concat([part.labels for part in sets]).sort_values(["query", "item"], ignore_index=True),
         )
 

@@ -89,6 +89,7 @@ class Lexical(Stage[LexicalConfig]):
     def __init__(self, name: str, config: LexicalConfig, task: Task[Any], cache: Path) -> None:
         super().__init__(name, config, task, cache)
         self.index = PerCatalogue(partial(_index, config))  # no label shapes it, so all of its models share it
+        self._calibration = PerCatalogue(partial(CalibrationScores, config, self.index))
 
     def view(self, for_training: bool) -> Self:
         view = super().view(for_training)
@@ -114,7 +115,7 @@ class Lexical(Stage[LexicalConfig]):
         if self.config.temperature:
             return
         data = RankingSet.concat([_calibration_sample(shard.data, job.size) for shard in job.shards()])
-        scores = LexicalModel(self.config.model_copy(update={"depth": CALIBRATION_DEPTH}), 1, self.index)(Shard(data))
+        scores = self._calibration(data).of(data)
         found = scores.find(data.labels["query"], data.labels["item"])
         pairs = scores.pairs.assign(right=np.isin(np.arange(len(scores.pairs)), found))
         pairs = pairs[pairs.groupby("query")["right"].transform("any")]
@@ -145,6 +146,19 @@ class LexicalModel(Model):
         return search(
             data, lambda *rows: torch.from_numpy(similarity(*rows)), self.temperature, self.config.listed(data)
         )
+
+
+class CalibrationScores:
+    """Raw scores of training queries. The folds' samples overlap, and each query is searched only once."""
+
+    def __init__(self, config: LexicalConfig, index: PerCatalogue[[], Index], _: RankingSet) -> None:
+        self._model = LexicalModel(config.model_copy(update={"depth": CALIBRATION_DEPTH}), 1, index)
+        self._known = Scores.empty()
+
+    def of(self, data: RankingSet) -> Scores:
+        if (is_new := ~data.queries.index.isin(self._known.outputs.index)).any():
+            self._known = Scores.concat([self._known, self._model(Shard(data.select(is_new)))])
+        return self._known.select(data.queries.index)
 
 
 def _calibration_sample(data: RankingSet, total_queries: int) -> RankingSet:

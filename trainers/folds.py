@@ -39,18 +39,21 @@ class Split(Settings):
 
 
 def assign_folds(groups: pd.Series, count: int) -> Array:
-    """A fold for each row, with folds of like size and no group in two. Labels play no part."""
-    from sklearn.model_selection import GroupKFold
+    """A fold for each row, with folds of like size and no group in two. Labels play no part.
 
+    These are the folds of scikit-learn's `GroupKFold`, which takes most of a second to import.
+    """
     if groups.nunique() < count:
         raise UserError(
             f"the labelled rows form {groups.nunique()} groups, too few for {count} folds. "
             "Lower split.folds, raise limit, or group the rows more finely."
         )
-    folds = np.empty(len(groups), np.int32)
-    for fold, (_, rows) in enumerate(GroupKFold(count).split(groups, groups=stable_hash(groups))):
-        folds[rows] = fold
-    return folds
+    _, group_of_row, sizes = np.unique(stable_hash(groups), return_inverse=True, return_counts=True)
+    folds, totals = np.empty(len(sizes), np.int32), np.zeros(count, int)
+    for group in np.argsort(sizes, kind="stable")[::-1]:
+        folds[group] = smallest = totals.argmin()
+        totals[smallest] += sizes[group]
+    return folds[group_of_row]
 
 
 def read_folds(path: Path, count: int, data: RankingSet, train: RankingSet) -> Array:

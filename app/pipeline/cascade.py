@@ -6,7 +6,7 @@ This is the one place that does so. Subclasses say where models and outputs are 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -161,6 +161,7 @@ class ResidentCascade(Cascade):
         super().__init__(graph, learnt)
         self._loaded: dict[str, Model] = {}
         self._kept: dict[tuple[str, int | None], Outputs] = {}
+        self._combined: dict[str, Outputs] = {}
         for name in graph.predictors:
             with error_context(f"stages.{name}"):
                 stage = graph.applied[name].view(for_training=False)
@@ -173,7 +174,13 @@ class ResidentCascade(Cascade):
             scores: Scores = self.outputs(self.graph.predictors[-1], Part("queries", "", "", lambda: shard))(0)
         finally:
             self._kept.clear()
+            self._combined.clear()
         return scores
+
+    def outputs(self, name: str, part: Part, for_training: bool = False) -> Outputs:
+        if name not in self._combined:  # or each reader would combine this stage's rankings again
+            self._combined[name] = cache(super().outputs(name, part, for_training))
+        return self._combined[name]
 
     def load(self, stage: AppliedStage[Any], fitted: Fitted) -> Model:
         return self._loaded[fitted.key]

@@ -164,7 +164,7 @@ class TrainingData:
             folds = read_folds(split.file, split.folds, everything, train)
         else:
             folds = assign_folds(train.queries["group"], split.folds)
-        return (folds - split.first_fold) % split.folds
+        return np.asarray((folds - split.first_fold) % split.folds)
 
     def _added(self, name: str, data: RankingSet) -> RankingSet:
         """A set ready to train beside the folds, with its keys clear of theirs.

@@ -11,7 +11,7 @@ from rankstack.core.shard import Shard
 from rankstack.stages.common import lexical_indexes, search, term_counts
 from rankstack.stages.common.lexical_indexes import Bm25, CharacterTfidf, Coverage
 from rankstack.stages.common.words import Analyzer, simple_words, unicode_words
-from rankstack.stages.lexical import LexicalConfig, LexicalModel
+from rankstack.stages.lexical import CALIBRATION_DEPTH, CalibrationScores, LexicalConfig, LexicalModel
 from tests.support.building import catalogue_set, key
 
 
@@ -95,3 +95,23 @@ def test_texts_without_words_score_0(texts):
     analyze, rows = Analyzer(unicode_words, "english", stem=True), slice(0, len(texts))
     for index in (Bm25(texts, analyze, 1.2, 0.75), Coverage(texts, analyze), CharacterTfidf(texts, (3, 5))):
         assert index.against(texts)(rows, rows).tolist() == [[0] * len(texts)] * len(texts)
+
+
+def test_folds_calibrate_as_they_would_alone_and_search_each_query_once(run, monkeypatch):
+    stages = {"words": {"kind": "lexical", "method": "bm25"}}
+    searched, real = [], LexicalModel.__call__
+
+    def counted(model, shard):
+        if model.config.depth == CALIBRATION_DEPTH:
+            searched.extend(shard.data.queries.index)
+        return real(model, shard)
+
+    monkeypatch.setattr(LexicalModel, "__call__", counted)
+    shared = run(stages, "split.holdout=false")
+    assert len(searched) == len(set(searched)) > 0
+    monkeypatch.setattr(CalibrationScores, "of", lambda self, data: self._model(Shard(data)))
+    alone = run(stages, "split.holdout=false", "cache=other", "output=alone")
+    for name in ("validation", "test"):
+        pd.testing.assert_frame_equal(
+            *(pd.read_parquet(each.folder / "scores/words" / name) for each in (shared, alone))
+        )

@@ -6,6 +6,7 @@ import pytest
 import rankstack
 from rankstack import UserError
 from rankstack.heads.two_tower import TwoTower
+from rankstack.stages.common.combination import Combination
 
 QUERY = {"subject": "", "construct": "", "question": "riry", "correct": "sisy", "answer": "koko"}
 
@@ -71,3 +72,17 @@ def test_mistakes_say_what_to_do(run):
     for items, message in [({"misconception": "x"}, "needs an id"), ({"id": 99, "name": "x"}, "needs misconception")]:
         with pytest.raises(UserError, match=message):
             ranker.add(items)
+
+
+def test_a_stage_with_several_readers_is_combined_once_a_call(run, monkeypatch):
+    stages = {
+        "words": {"kind": "lexical"},
+        "stems": {"kind": "lexical", "method": "bm25"},
+        "mixed": {"kind": "blend", "inputs": ["words", "stems"], "weights": "auto"},
+        "again": {"kind": "blend", "inputs": ["mixed", "stems"], "weights": "auto"},
+    }
+    ranker, calls, real = rankstack.load(run(stages, "submit=again")), [], Combination.__call__
+    monkeypatch.setattr(Combination, "__call__", lambda *args: calls.append(list(args[0].weights)) or real(*args))
+    first, second = ranker.rank(QUERY), ranker.rank(QUERY | {"answer": ranker.catalogue["misconception"].iloc[3]})
+    assert calls == 2 * [["words", "stems"], ["mixed", "stems"]]
+    assert not first.equals(second)
