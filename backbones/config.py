@@ -54,8 +54,8 @@ class BackboneConfig(Settings):
     """Train an adapter in place of all weights."""
     layers: NonNegativeInt | None = None
     """Keep only this many of the model's first layers. At 0, a BERT or MPNet is a bag of its token embeddings."""
-    frozen_layers: NonNegativeInt = 0
-    """Leave the embeddings and this many of the first layers as they are, with no gradient through them."""
+    trained_layers: PositiveInt | None = None
+    """Train at most this many of the model's last layers. The embeddings and the layers before stay as they are."""
     quantize: Literal["nf4"] | None = None
     """Load the weights in 4 bits through bitsandbytes. With `lora`, this is QLoRA."""
     gradient_checkpointing: Annotated[bool | None, Affects.NOTHING] = None

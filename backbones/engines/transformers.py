@@ -97,8 +97,8 @@ class Transformer(Engine):
 
     def _prepare_to_train(self) -> None:
         config = self.checkpoint.config
-        if config.frozen_layers:
-            self._freeze(config.frozen_layers)
+        if config.trained_layers:
+            self._freeze_all_but(config.trained_layers)
         for weight in self._new.values():
             weight.requires_grad_(True)
         if self.model.supports_gradient_checkpointing and recomputes(self.checkpoint, self.runtime):
@@ -106,11 +106,9 @@ class Transformer(Engine):
         elif config.gradient_checkpointing:
             raise UserError(f"'{config.model}' has no gradient checkpointing. Lower runtime.batch_tokens instead.")
 
-    def _freeze(self, count: int) -> None:
-        """All that lies outside the later layers too, or a shared position bias would draw the gradient down."""
-        if count >= len(layers := layers_of(self.model)):
-            raise UserError(f"backbone.frozen_layers must be below the model's {len(layers)} layers, not {count}.")
-        trained = {weight for layer in layers[count:] for weight in layer.parameters()}
+    def _freeze_all_but(self, last_layers: int) -> None:
+        """All that lies outside the layers too, or a shared position bias would draw the gradient down."""
+        trained = {weight for layer in layers_of(self.model)[-last_layers:] for weight in layer.parameters()}
         for weight in set(self.model.base_model.parameters()) - trained:
             weight.requires_grad_(False)
 

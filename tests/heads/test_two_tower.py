@@ -5,7 +5,6 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
-from rankstack import UserError
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.shard import Shard
 from rankstack.core.templates import Template, plain_text
@@ -97,15 +96,14 @@ def test_without_in_batch_negatives_a_query_still_has_some(tiny, planted):
 
 
 @pytest.mark.parametrize("kind", ["bert", "mpnet", "modernbert"])
-def test_frozen_layers_leave_the_later_ones_their_gradients(tiny, planted, kind):
+def test_the_trained_layers_get_the_gradients_that_they_would_with_none_frozen(tiny, planted, kind):
     shard = shard_of("eedi", planted["eedi"])
 
-    def step(frozen_layers):
-        head = make_head("two_tower", "eedi", shard, backbone={"model": tiny[kind], "frozen_layers": frozen_layers})
+    def step(trained_layers):
+        head = make_head("two_tower", "eedi", shard, backbone={"model": tiny[kind], "trained_layers": trained_layers})
         return step_gradients(head, whole_batch(shard, 0))
 
-    (loss, found), (expected_loss, every) = step(1), step(0)
-    last_layer = {name: each for name, each in every.items() if re.search(r"\.layers?\.1\.", name)}
-    assert_same_step((loss, found), (expected_loss, last_layer))
-    with pytest.raises(UserError, match="below the model's 2 layers"):
-        step(2)
+    loss, every = step(None)
+    for count, layers in ((1, "1"), (6, "[01]")):  # the model has two
+        expected = {name: each for name, each in every.items() if re.search(rf"\.layers?\.{layers}\.", name)}
+        assert_same_step(step(count), (loss, expected))
