@@ -78,6 +78,8 @@ class BackboneConfig(Settings):
             )
         if self.layers is not None and self.engine == "vllm":
             raise ValueError("engine=vllm loads whole models, so it can't go with layers.")
+        if self.layers == 0 and self.trained_layers:
+            raise ValueError("layers=0 leaves only the embeddings to train. Set trained_layers=null.")
         if unknown := self.vllm.keys() - VLLM_ARGUMENTS:
             raise ValueError(f"vllm takes {', '.join(sorted(VLLM_ARGUMENTS))}; not {', '.join(sorted(unknown))}.")
         return self

@@ -1,11 +1,11 @@
 """The one split that all stages share."""
 
 from pathlib import Path
-from typing import Annotated, Self
+from typing import Annotated
 
 import numpy as np
 import pandas as pd
-from pydantic import Field, NonNegativeInt, model_validator
+from pydantic import Field
 
 from rankstack.core.arrays import Array
 from rankstack.core.data import RankingSet, stable_hash
@@ -20,18 +20,10 @@ class Split(Settings):
     folds: Annotated[int, Field(ge=2)] = 5
     holdout: bool = False
     """Validate on fold 0 alone, so that each stage trains once."""
-    first_fold: NonNegativeInt = 0
-    """Renumber the folds so that this one is fold 0, to repeat a hold-out on other rows."""
     train_share: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Train on this share of the groups, and still validate on all. A GBDT keeps all of its rows."""
     file: Location | None = None
     """[Your own folds](recipes.md#your-own-folds): a table of `query_id` and `fold`, such as a run's `folds.csv`."""
-
-    @model_validator(mode="after")
-    def _has_the_first_fold(self) -> Self:
-        if self.first_fold >= self.folds:
-            raise ValueError(f"first_fold: folds are numbered from 0 to {self.folds - 1}.")
-        return self
 
     @property
     def default_folds(self) -> list[int]:

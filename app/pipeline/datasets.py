@@ -161,10 +161,8 @@ class TrainingData:
         if not self.has_labels:
             return np.empty(0, np.int32)
         if split.file:
-            folds = read_folds(split.file, split.folds, everything, train)
-        else:
-            folds = assign_folds(train.queries["group"], split.folds)
-        return np.asarray((folds - split.first_fold) % split.folds)
+            return read_folds(split.file, split.folds, everything, train)
+        return assign_folds(train.queries["group"], split.folds)
 
     def _added(self, name: str, data: RankingSet) -> RankingSet:
         """A set ready to train beside the folds, with its keys clear of theirs.

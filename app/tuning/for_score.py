@@ -85,8 +85,10 @@ def tune_recipe(
         except OutOfTimeError:
             notes.append("The budget ended before the learning curve or the errors did. Raise it, and run this again.")
 
-    judge, rows = search.judge, ~search.judge.units["chooses"].to_numpy()
-    held_out = HeldOut.of(metric, np.array(best.values)[rows], np.array(judge.baseline.values)[rows], judge.units[rows])
+    rows = ~trials.units["chooses"].to_numpy()
+    held_out = HeldOut.of(
+        metric, np.array(best.values)[rows], np.array(trials.baseline.values)[rows], trials.units[rows]
+    )
     table = pd.DataFrame(search.history, columns=["trial", "state", "value", *recipe.search, "failure"], dtype=object)
     if budget:
         summary = _summary(search, changes, held_out, int(rows.sum()), recipe.plugin.units)
@@ -137,10 +139,6 @@ def _summary(search: Search, changes: Changes, held_out: HeldOut, count: int, un
         f"Changed: {_spelt_out(changes)}" if changes else "No change could be told from noise, so none was made.",
         f"On {count:,} {units} that had no say, with a trial's training: {held_out} against the recipe as it was.",
     ]
-    if changes and search.judge is search.trials:
-        notes.append(
-            "The change could not be confirmed with the halves swapped. Raise train_budget, and run this again."
-        )
     if search.unchecked:
         notes.append(f"There was no time to test these changes one by one: {', '.join(search.unchecked)}.")
     return notes

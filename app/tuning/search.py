@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -10,13 +11,12 @@ import optuna
 from optuna.trial import TrialState
 
 from rankstack.core.arrays import Array
-from rankstack.core.errors import UserError
 from rankstack.core.files import digest
 from rankstack.core.progress import say
 from rankstack.core.significance import Gain, significant_gains
 from rankstack.distributed.child import OutOfTimeError
 from rankstack.recipes.search_space import Choices, Range
-from rankstack.tuning.trials import Changes, CrossValidation, Trial, Trials
+from rankstack.tuning.trials import Changes, Trial, Trials
 
 PRUNING_SHARE = 0.25  # of the training groups, that a trial first trains on
 PROMOTED_ONE_IN = 3
@@ -34,39 +34,23 @@ class Search:
     finished: list[tuple[Changes, Trial]] = field(default_factory=list)
     unchecked: list[str] = field(default_factory=list)  # changes that there was no time to test one by one
 
-    def __post_init__(self) -> None:
-        self.judge: Trials | CrossValidation = self.trials  # what the last word on a change comes from
-
     def run(self, trials_after: int = 0) -> tuple[Changes, Trial]:
-        """The changes to make, and their trial by the `judge`. Time is left for about `trials_after` more."""
+        """The changes to make, and their trial. Time is left for about `trials_after` more."""
         with suppress(OutOfTimeError):
             self._explore(trials_after)
-        if (changes := self._finalist()) is not None:
-            with suppress(OutOfTimeError, UserError, RuntimeError):  # then one half has to do
-                both_halves = CrossValidation(self.trials)
-                if both_halves.run(changes).values:
-                    self.judge = both_halves
-            if self._is_significant(best := self.judge.run(changes)):
-                return self._simplest(changes, best)
-        return {}, self.judge.baseline
+        winner = self._winner()
+        return self._simplest(*winner) if winner else ({}, self.trials.baseline)
 
-    def _finalist(self) -> Changes | None:
-        """The changes of the best trial, if that beat the recipe as it was."""
-        return max([(None, self.trials.baseline), *self.finished], key=lambda each: self.value(each[1]))[0]
-
-    def _is_significant(self, finalist: Trial) -> bool:
-        """It is the luckiest of many on the first half, but had only one try on any other.
-
-        So the test is over all the finished trials, each with the finalist's values after its own.
-        """
-        later = (finalist.values or [])[len(self.trials.units) :]
-        rivals = [(trial.values or []) + later for _, trial in self.finished]
-        return bool(significant_gains(*self._paired([finalist.values, *rivals], self.judge.baseline))[0])
+    def _winner(self) -> tuple[Changes, Trial] | None:
+        if not self.finished:
+            return None
+        is_better = significant_gains(*self._paired([trial for _, trial in self.finished], self.trials.baseline))
+        return max(compress(self.finished, is_better), key=lambda each: self.value(each[1]), default=None)
 
     def _reserve(self, trials_after: int) -> float:
-        """The seconds to leave. A finalist takes two trials to confirm, and two for each change to take back."""
+        """The seconds to leave. Only a winner's changes need trials of their own."""
         longest = max([self.trials.baseline.seconds, *(trial.seconds for _, trial in self.finished)])
-        count = trials_after + 2 * (1 + len(self._finalist() or ()))
+        count = trials_after + (len(self.space) if self._winner() else 0)
         return min(count * longest, MOST_RESERVED * self.trials.budget)
 
     def _explore(self, trials_after: int) -> None:
@@ -106,25 +90,23 @@ class Search:
         for key in list(changes):
             others = {name: value for name, value in changes.items() if name != key}
             try:
-                without = self.judge.run(others)
+                without = self.trials.run(others)
             except OutOfTimeError:
                 self.unchecked.append(key)
                 continue
             if without.values:
-                (loss,), weights, groups = self._paired([best.values], without)
+                (loss,), weights, groups = self._paired([best], without)
                 if not Gain.of(loss, weights, groups).is_significant:
                     changes, current = others, without
         return changes, current
 
     def value(self, trial: Trial) -> float:
-        """On the first half's rows that choose."""
-        units = self.trials.units
-        return float(np.average(np.array(trial.values), weights=units["weight"] * units["chooses"]))
+        return self.trials.mean(trial, self.trials.units["chooses"].to_numpy())
 
-    def _paired(self, values: list[list[float] | None], other: Trial) -> tuple[Array, Array, Array]:
-        """On the judge's rows that choose: the gains of each list of values over the other's, weights and groups."""
-        units = self.judge.units
-        rows, gains = units["chooses"].to_numpy(), np.array(values) - np.array(other.values)
+    def _paired(self, trials: list[Trial], other: Trial) -> tuple[Array, Array, Array]:
+        """On the rows that choose: each trial's gains over the other, and their weights and groups."""
+        units = self.trials.units
+        rows, gains = units["chooses"].to_numpy(), np.array([each.values for each in trials]) - np.array(other.values)
         return gains[:, rows], units["weight"].to_numpy(float)[rows], units["group"].to_numpy()[rows]
 
     def _log(self, state: str, changes: Changes, trial: Trial) -> None:

@@ -1,7 +1,7 @@
 """A trial validates a recipe under some changes. It runs in a child process, so that it can be stopped in time.
 
 Half of the groups train. Of the others, two thirds decide between trials, and one third only reports on the result.
-The best trial is run again with the halves swapped.
+The halves are never swapped. A lucky match between two rows would count twice, and pass for a real gain.
 """
 
 import math
@@ -11,8 +11,10 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 
+from rankstack.core.arrays import Array
 from rankstack.core.data import table_digest
 from rankstack.core.errors import UserError
 from rankstack.core.files import digest, read_json, write_json
@@ -29,7 +31,6 @@ from rankstack.trainers.folds import first_groups
 from rankstack.tuning.errors import error_sources
 
 CHOOSING_SHARE = 2 / 3
-FIRST_FOLD = "split.first_fold"
 PLACES = ("data", "output", "cache", "extra")
 
 Changes = Mapping[str, Any]  # by dotted key
@@ -45,6 +46,7 @@ class Trial:
 class Validated(NamedTuple):
     units: pd.DataFrame  # of the stage that `run` would submit: value, weight, group, and whether it `chooses`
     errors: list[dict[str, Any]]  # for each stage up to that one, if asked for
+    data_key: str  # of every fold's rows and labels
 
 
 class Trials:
@@ -57,12 +59,12 @@ class Trials:
         self._child: Child | None = None
         self._known: dict[Path, Trial] = {}
         try:
-            self.units = self.validate({}).units
+            self.units, _, data_key = self.validate({})
         except OutOfTimeError:
             raise UserError(
                 "train_budget ended before the recipe had trained once. Raise it, or use fewer groups with limit=N."
             ) from None
-        self._data_key = table_digest(self.units)  # other data, models or code would give other values
+        self._data_key = digest(data_key, table_digest(self.units))  # other models or code would give other values
         if not (path := self._path(self.recipe({}))).is_file():
             write_json(path, asdict(Trial(time.monotonic() - started, self.units["value"].tolist())))
         self.baseline = self.run({})
@@ -96,6 +98,9 @@ class Trials:
             raise OutOfTimeError
         return self._in_child(self.recipe(changes), with_errors, left)
 
+    def mean(self, trial: Trial, rows: Array) -> float:
+        return float(np.average(np.array(trial.values)[rows], weights=self.units["weight"][rows]))
+
     def close(self) -> None:
         if self._child:
             self._child.close()
@@ -116,25 +121,10 @@ class Trials:
         return self.folder / f"{digest(self._data_key, settings)}.json"
 
 
-class CrossValidation:
-    """Trials that validate on both halves in turn, which doubles the rows that can show a gain."""
-
-    def __init__(self, trials: Trials) -> None:
-        self._trials = trials
-        self.baseline = self.run({})
-        self.units = pd.concat([trials.units, trials.validate({FIRST_FOLD: 1}).units], ignore_index=True)
-
-    def run(self, changes: Changes) -> Trial:
-        first, second = (self._trials.run({**changes, FIRST_FOLD: fold}) for fold in (0, 1))
-        values = first.values and second.values and first.values + second.values
-        return Trial(first.seconds + second.seconds, values, first.failure or second.failure)
-
-
 def with_changes(base: Values, overrides: Values, changes: Changes) -> Recipe:
     """The recipe as a trial runs it: each stage trains once, and many rows are left to tell trials apart."""
     recipe = Recipe.layered(base, loader.merged(overrides, loader.read_overrides((), changes)))
-    folds = recipe.split.folds if recipe.split.file else 2
-    split = {"holdout": True, "folds": folds, "first_fold": changes.get(FIRST_FOLD, 0)}
+    split = {"holdout": True} if recipe.split.file else {"holdout": True, "folds": 2}
     stages = {name: each.model_copy(update={"folds": each.folds and [0]}) for name, each in recipe.stages.items()}
     return recipe.model_copy(update={"split": recipe.split.model_copy(update=split), "stages": stages})
 
@@ -156,4 +146,5 @@ def _validate(values: Values, with_errors: bool) -> Validated:
         for name in filter(validations.__contains__, graph.cascade(chosen) if with_errors else ()):
             scored = fitting.scoring.scores(name, data.folds[0])
             errors.append(error_sources(name, recipe.plugin, scored, validations[name].depth))
-    return Validated(validations[chosen].units[["value", "weight", "group"]].assign(chooses=chooses), errors)
+    units = validations[chosen].units[["value", "weight", "group"]].assign(chooses=chooses)
+    return Validated(units, errors, digest([(part.key, part.label_key) for part in data.folds]))

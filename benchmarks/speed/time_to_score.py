@@ -1,5 +1,6 @@
 """From nothing to a submission, each side as a command in float32. Both test scores are reported."""
 
+import os
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from benchmarks.speed.race import timed
 
 HERE = Path(__file__).resolve().parent
 OUTPUT, SUBMISSION = "output", "submission.csv"  # inside each command's own working folder
+ON_THE_CPU = os.environ | {"CUDA_VISIBLE_DEVICES": ""}  # as these recipes are; a script would take a GPU
 
 
 def eedi(data):
@@ -51,6 +53,6 @@ def _seconds_and_score(command, submission, labels):
     """With -P, or this folder's modules would hide libraries of the same name from a script."""
     with tempfile.TemporaryDirectory() as work:
         Path(work, OUTPUT).mkdir()
-        seconds, _ = timed(lambda: subprocess.check_call([sys.executable, "-P", *command], cwd=work))()
+        seconds, _ = timed(lambda: subprocess.check_call([sys.executable, "-P", *command], cwd=work, env=ON_THE_CPU))()
         result = rankstack.evaluate(Path(work, OUTPUT, submission), labels=labels)
     return seconds, result.table[result.metrics[0]].item()

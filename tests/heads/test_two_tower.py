@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer
 
+from rankstack.backbones.config import BackboneConfig
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.shard import Shard
 from rankstack.core.templates import Template, plain_text
@@ -107,3 +108,5 @@ def test_the_trained_layers_get_the_gradients_that_they_would_with_none_frozen(t
     for count, layers in ((1, "1"), (6, "[01]")):  # the model has two
         expected = {name: each for name, each in every.items() if re.search(rf"\.layers?\.{layers}\.", name)}
         assert_same_step(step(count), (loss, expected))
+    with pytest.raises(ValueError, match="Set trained_layers=null"):
+        BackboneConfig(model=tiny[kind], layers=0, trained_layers=1)

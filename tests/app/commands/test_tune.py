@@ -119,17 +119,6 @@ def test_train_share_thins_the_training_groups_alone(run):
     assert half.metrics["keys"] == whole.metrics["keys"]
 
 
-def test_first_fold_holds_out_another_fold(run):
-    first, second = run({"words": WORDS}), run({"words": WORDS}, "split.first_fold=1", "output=second")
-    before, after = (
-        pd.read_csv(each.folder / "folds.csv", index_col="query_id")["fold"].sort_index() for each in (first, second)
-    )
-    assert (after == 0).equals(before == 1)
-    assert after.nunique() == before.nunique()
-    with pytest.raises(UserError, match="numbered from 0 to 2"):
-        run({"words": WORDS}, "split.first_fold=3")
-
-
 @pytest.mark.slow
 def test_a_killed_search_resumes_and_writes_a_recipe_with_only_the_changes_that_matter(recipe, tmp_path):
     search = {"vars.query": ["{question}", "{subject}", "{answer}"], "stages.words.ngrams": [[3, 4], [3, 5]]}
@@ -147,7 +136,6 @@ def test_a_killed_search_resumes_and_writes_a_recipe_with_only_the_changes_that_
     assert {file: file.stat().st_mtime_ns for file in before} == before
     assert tuned.changes == {"vars.query": "{answer}"}
     assert tuned.held_out.gain > 0.2
-    assert "could not be confirmed" not in str(tuned)
     assert tuned.curve[-1]["training groups"] == "100%"
     assert tuned.errors[0]["outside the candidates"] == pytest.approx(0)
     assert "Changed: vars.query" in str(tuned)
