@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from torch import nn
 
-from rankstack.backbones.devices import trim_heap
 from rankstack.backbones.engines.transformers import within_memory
 from rankstack.backbones.runtime import Runtime
 from rankstack.core.arrays import Array
@@ -23,8 +22,6 @@ from rankstack.trainers import state
 from rankstack.trainers.config import TrainConfig
 from rankstack.trainers.ddp import DataParallel
 from rankstack.trainers.fsdp import FullySharded
-
-STEPS_BETWEEN_TRIMS = 8  # on a CPU. The step after a trim pays for page faults
 
 
 @dataclass(frozen=True)
@@ -148,8 +145,6 @@ class Trainer[BatchT]:
         self.strategy.clip(list(self.weights.values()), self.config.clip)
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        if self.runtime.device_type == "cpu" and (step.number + 1) % STEPS_BETWEEN_TRIMS == 0:
-            trim_heap()
         return loss
 
     def _recent_loss(self) -> float:

@@ -21,7 +21,7 @@ stages:
 
   recall:
     kind: two_tower
-    backbone: { model: "${vars.encoder}", trained_layers: 6 } # of 12, for less time and memory
+    backbone: { model: "${vars.encoder}" }
     query: ${vars.query}
     train:
       batch_size: 48

@@ -1,8 +1,8 @@
-# rankstack compare studies/architectures tasks.eedi.data=DIR tasks.ai4code.data=DIR tasks.retrieval.data=DIR -o report.html
+# rankstack compare studies/architectures tasks.eedi.data=DIR tasks.ai4code.data=DIR -o report.html
 #
-# Every head on each task, on short texts and one shared recall, at a size for two cores. The language model gets
-# only a few steps there. On a GPU, add profile=gpu, and raise the epochs and the models' sizes in vars.
-# tasks.NAME=null leaves a task out.
+# Five heads and a GBDT on each task, on short texts and one shared recall, at a size for two cores. The language model
+# gets only a few steps there. On a GPU, add profile=gpu, and raise the epochs and the models' sizes in vars.
+# tasks.retrieval.data=DIR adds your own data as a third task.
 profile: cpu
 runtime: { precision: auto }
 split: { folds: 3, holdout: true }
@@ -12,14 +12,15 @@ backbones: [sentence-transformers/all-MiniLM-L6-v2]
 vars:
   language_model: HuggingFaceTB/SmolLM2-135M-Instruct
   epochs: { recall: 1, rerank: 0.5, language_model: 0.1, grid: 4 }
+  query: "{text:32}" # these three are for retrieval
+  item: "{title:24} {text:40}"
+  table_depth: 25
 
 tasks:
   eedi:
     vars: { query: "{construct:20}. {question:16}\nWrong: {answer:8}", item: "{misconception:20}", table_depth: 25 }
   ai4code:
     vars: { query: "{markdown:24}", item: "{code:20}", table_depth: 5001 }
-  retrieval:
-    vars: { query: "{text:32}", item: "{title:24} {text:40}", table_depth: 25 }
 
 stages: # any architecture may read these
   lexical: { kind: lexical }
