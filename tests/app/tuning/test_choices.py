@@ -56,7 +56,7 @@ class Simulated(Trials):
             raise OutOfTimeError
         if (k1 := recipe.stages["words"].k1) == 9:
             raise UserError("it diverged.")
-        return Validated(UNITS.assign(value=self.effect * (k1 == 3) + self.rng.normal(0, 0.2, COUNT)), [])
+        return Validated(UNITS.assign(value=self.effect * (k1 == 3) + self.rng.normal(0, 0.2, COUNT)), [], "data")
 
 
 SPACE = {"stages.words.k1": [2, 3, 9], "stages.words.b": Range(low=0.1, high=0.9)}
